@@ -1,0 +1,1 @@
+"""Bandit policies, estimators and the controller that runs them."""

@@ -1,0 +1,1 @@
+"""The shape of a network, and the scenario files that describe one."""

@@ -1,0 +1,1 @@
+"""Events in; metrics, log and report out."""

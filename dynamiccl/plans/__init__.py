@@ -1,0 +1,1 @@
+"""Transfer schedules as data, and their cost on a topology."""

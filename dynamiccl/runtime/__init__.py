@@ -1,0 +1,1 @@
+"""The only user of torch: interception, execution, probing and agreement."""

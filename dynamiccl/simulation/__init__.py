@@ -1,0 +1,1 @@
+"""Drifting worlds, experiments and replay."""

@@ -1,0 +1,1 @@
+"""Measurements in; decisions and events out."""

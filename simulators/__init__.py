@@ -1,0 +1,1 @@
+"""The namespace testbed and the scenarios that it shares with the simulator."""
