@@ -1,1 +1,5 @@
 """Events in; metrics, log and report out."""
+
+from dynamiccl.observe.observers import Observers
+
+__all__ = ["Observers"]

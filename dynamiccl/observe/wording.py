@@ -1,0 +1,61 @@
+"""Phrases that the exit summary and the report share."""
+
+from collections.abc import Sequence
+
+from dynamiccl.network.topology import Topology
+from dynamiccl.observe.links import links
+from dynamiccl.observe.records import STOCK, Calls, Change
+from dynamiccl.units import rate_text, size_text
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def few_text(names: Sequence[str], limit: int = 4) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
+def group_text(group: str) -> str:
+    return f"group {few_text(group.split(','))}"
+
+
+def workload_text(record: Calls | Change) -> str:
+    where = "" if record.group == "world" else f" in {group_text(record.group)}"
+    return f"{record.collective} of up to {size_text(record.size)}{where}"
+
+
+def unprobed_text(host_of_rank: Sequence[str]) -> str:
+    ranks, hosts = count_text(len(host_of_rank), "rank"), len(set(host_of_rank))
+    return f"{ranks} on {hosts} hosts, links not probed" if hosts > 1 else f"{ranks} on one host"
+
+
+def network_text(topology: Topology) -> str:
+    hosts, racks = len(topology.host_names), len(topology.uplink_rates)
+    if hosts == 1:
+        return unprobed_text(topology.host_names * topology.size)
+    parts = [f"{topology.size} ranks on {hosts} hosts in {count_text(racks, 'rack')}"]
+    for kind, noun in ("host", "host links"), ("uplink", "uplinks"):
+        if rates := sorted(link.rate for link in links(topology) if link.kind == kind):
+            parts.append(f"{noun} {' to '.join(dict.fromkeys(map(rate_text, (rates[0], rates[-1]))))}")
+    return ", ".join(parts)
+
+
+def arm_text(calls: Calls) -> str:
+    """The arm in use, with its throughput beside stock's."""
+    if not calls.best_throughput:
+        own = f"{calls.best}, not timed"
+    else:
+        own = f"{calls.best} at {rate_text(calls.best_throughput)}"
+    if calls.best == STOCK:
+        return own
+    if not calls.stock_throughput:
+        return f"{own}; stock was not measured"
+    return f"{own}; stock {rate_text(calls.stock_throughput)}" + (
+        f" ({calls.speedup:.2f}x)" if calls.speedup else ""
+    )
+
+
+def printable(line: str) -> str:
+    """Host and arm names must not move a terminal's cursor."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)
