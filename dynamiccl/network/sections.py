@@ -1,0 +1,209 @@
+"""The tables of a scenario file, each checked on its own."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from dynamiccl.network.quantities import MAX_SECONDS, OneOrMany, Rate, Size, Time
+from dynamiccl.network.topology import PAYLOAD_SHARE, Topology
+
+MAX_RANKS = 4096
+MAX_STEPS = 1_000_000
+MAX_SIZES = 64
+MAX_NAMES = 256
+# A ramp is a staircase, so that the testbed reshapes a link, and the simulator costs its plans, this often.
+RAMP_STAIRS = 16
+
+Count = Annotated[int, Field(strict=True, ge=1, le=MAX_RANKS)]
+Index = Annotated[int, Field(strict=True, ge=0, lt=MAX_RANKS)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Name = Annotated[str, Field(pattern=r"^\P{C}+$", max_length=100)]
+Sizes = Annotated[tuple[Size, ...], Field(min_length=1, max_length=MAX_SIZES), OneOrMany]
+Rates = Annotated[tuple[Rate, ...], Field(min_length=1, max_length=MAX_RANKS), OneOrMany]
+
+
+def _one_message(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(value)
+    except ValueError:
+        raise ValueError("expected 'interleaved', 'contiguous' or a list of each host's rack") from None
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Network(Section):
+    """Rates are line rates in bytes per second. A tuple of one stands for every host or rack."""
+
+    hosts: Count
+    ranks_per_host: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMany] = (1,)
+    racks: Count = 1
+    placement: Annotated[
+        Literal["interleaved", "contiguous"] | tuple[Index, ...], WrapValidator(_one_message)
+    ] = "contiguous"
+    host_rate: Rates
+    uplink_rate: Rates | None = None
+    latency: Time = Topology.latency
+    cross_latency: Time | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.racks > self.hosts:
+            raise ValueError(f"racks: expected at most {self.hosts}, since every rack needs a host")
+        if self.racks > 1 and self.uplink_rate is None:
+            raise ValueError("uplink_rate: expected a rate, since there are several racks")
+        if self.racks == 1 and self.uplink_rate is not None:
+            raise ValueError("racks: expected 2 or more, since there is an uplink_rate")
+        for key, each in (("ranks_per_host", "host"), ("host_rate", "host"), ("uplink_rate", "rack")):
+            values, count = getattr(self, key), getattr(self, each + "s")
+            if values and len(values) not in (1, count):
+                raise ValueError(f"{key}: expected one value, or one for each {each} ({count})")
+        racks = self._rack_of_host()
+        if len(racks) != self.hosts or set(racks) != set(range(self.racks)):
+            raise ValueError(
+                f"placement: expected a rack for each of {self.hosts} hosts, "
+                f"using every number from 0 to {self.racks - 1} (racks = {self.racks})"
+            )
+        if sum(_each(self.ranks_per_host, self.hosts)) > MAX_RANKS:
+            raise ValueError(f"ranks_per_host: expected at most {MAX_RANKS} ranks in all")
+        return self
+
+    def _rack_of_host(self) -> tuple[int, ...]:
+        if self.placement == "interleaved":
+            return tuple(host % self.racks for host in range(self.hosts))
+        if self.placement == "contiguous":
+            return tuple(host * self.racks // self.hosts for host in range(self.hosts))
+        return self.placement
+
+    def topology(self) -> Topology:
+        """The network before any drift."""
+        ranks = _each(self.ranks_per_host, self.hosts)
+        uplinks = _each(self.uplink_rate or (max(self.host_rate),), self.racks)
+        return Topology(
+            host_of_rank=tuple(host for host, count in enumerate(ranks) for _ in range(count)),
+            rack_of_host=self._rack_of_host(),
+            host_names=tuple(f"host{host}" for host in range(self.hosts)),
+            host_rates=tuple(rate * PAYLOAD_SHARE for rate in _each(self.host_rate, self.hosts)),
+            uplink_rates=tuple(rate * PAYLOAD_SHARE for rate in uplinks),
+            latency=self.latency,
+            cross_latency=2 * self.latency if self.cross_latency is None else self.cross_latency,
+        )
+
+
+def _each(values: tuple[Any, ...], count: int) -> tuple[Any, ...]:
+    return values * count if len(values) == 1 else values
+
+
+_Row = tuple[Annotated[Number, Field(ge=1e-9, le=MAX_SECONDS)], ...]
+
+
+class Replay(Section):
+    """A measured table in place of a network: `seconds[load][arm]` has one entry for each of `sizes`."""
+
+    ranks: Count
+    stock: Name = "default"
+    sizes: Sizes
+    seconds: Annotated[
+        dict[Name, Annotated[dict[Name, _Row], Field(max_length=MAX_NAMES)]],
+        Field(min_length=1, max_length=MAX_NAMES),
+    ]
+
+    @property
+    def first_load(self) -> str:
+        return next(iter(self.seconds))
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if len(set(self.sizes)) != len(self.sizes):
+            raise ValueError("sizes: expected each size once")
+        arms = self.seconds[self.first_load].keys()
+        if self.stock not in arms:
+            raise ValueError(f"stock: expected one of the arms ({', '.join(arms)}), got {self.stock!r}")
+        if "stock" in arms and self.stock != "stock":
+            raise ValueError("stock: expected 'stock', since an arm has that name")
+        for load, rows in self.seconds.items():
+            if rows.keys() != arms:
+                raise ValueError(f"seconds.{load}: expected the arms of the first load ({', '.join(arms)})")
+            for arm, row in rows.items():
+                if len(row) != len(self.sizes):
+                    raise ValueError(f"seconds.{load}.{arm}: expected {len(self.sizes)} times, one per size")
+        return self
+
+
+class Workload(Section):
+    """Each step computes, then makes one call at each of `sizes`. The steps span `duration` evenly."""
+
+    collective: Literal["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce"] = "all_reduce"
+    sizes: Sizes = (8 * 2**20,)
+    compute: Time = 0.0
+    steps: Annotated[int, Field(strict=True, ge=1, le=MAX_STEPS)] = 1000
+    duration: Annotated[Time, Field(gt=0)] = 60.0
+
+
+class Noise(Section):
+    """Every time is multiplied by log-normal jitter, and now and then by a spike."""
+
+    jitter: Annotated[Number, Field(ge=0, le=1)] = 0.05
+    spike_chance: Annotated[Number, Field(ge=0, le=1)] = 0.0
+    spike_factor: tuple[Number, Number] = (2.0, 6.0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if not 1 <= self.spike_factor[0] <= self.spike_factor[1] <= 1000:
+            raise ValueError("spike_factor: expected [least, most], both from 1 to 1000")
+        return self
+
+
+class Drift(Section):
+    """One change: to a link's rate, to the workload's sizes, or to a replay's load."""
+
+    at: Time = 0.0
+    until: Time | None = None
+    every: Time | None = None
+    ramp: Time = 0.0
+    uplink: Index | None = None
+    host: Index | None = None
+    rate: Rate | None = None
+    contention: Annotated[Number, Field(ge=0, le=0.999)] | None = None
+    sizes: Sizes | None = None
+    load: Name | None = None
+
+    @property
+    def changes_link(self) -> bool:
+        return self.uplink is not None or self.host is not None
+
+    @model_validator(mode="after")
+    def _one_change(self) -> Self:
+        given = {key for key, value in self if value is not None}
+        if len(given & {"uplink", "host", "sizes", "load"}) != 1:
+            raise ValueError("expected exactly one of uplink, host, sizes and load")
+        amounts = given & {"rate", "contention"}
+        if self.changes_link and len(amounts) != 1:
+            raise ValueError("expected either rate or contention for this link")
+        if not self.changes_link and (amounts or self.ramp):
+            raise ValueError("expected rate, contention and ramp only with uplink or host")
+        if self.until is not None and self.until <= self.at:
+            raise ValueError("until: expected a time later than 'at'")
+        if self.every is not None and (self.until is None or self.every <= self.until - self.at):
+            raise ValueError("every: expected a period longer than the time from 'at' to 'until'")
+        return self
+
+    def strength(self, seconds: float) -> float:
+        """How far the change has come at this moment, from 0 to 1."""
+        age = seconds - self.at
+        if age < 0:
+            return 0.0
+        if self.every:
+            age %= self.every
+        if self.until is not None and age >= self.until - self.at:
+            return 0.0
+        return 1.0 if age >= self.ramp else math.floor(RAMP_STAIRS * age / self.ramp) / RAMP_STAIRS
