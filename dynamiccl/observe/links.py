@@ -5,6 +5,9 @@ from typing import Literal
 
 from dynamiccl.network.topology import Topology
 
+# Probes are noisy by a fifth or more, so only a link under this share of the normal rate counts as slow.
+SLOW_SHARE = 0.5
+
 
 @dataclass(frozen=True)
 class Link:
@@ -39,3 +42,15 @@ def links(topology: Topology) -> list[Link]:
         # All traffic between two racks crosses both uplinks, so only the slower one shows.
         found.append(Link("uplink", "racks 0 and 1", min(uplinks), topology.host_names))
     return found
+
+
+def normal_rate(found: list[Link]) -> float:
+    """The second-fastest host link: a rate is measured between two hosts, so the fastest may be noise."""
+    return sorted(link.rate for link in found if link.kind == "host")[-2]
+
+
+def slow_links(topology: Topology) -> list[Link]:
+    """Slowest first."""
+    found = sorted(links(topology), key=lambda link: link.rate)
+    limit = SLOW_SHARE * normal_rate(found) if found else 0.0
+    return [link for link in found if link.rate < limit]

@@ -7,7 +7,7 @@ import threading
 import time
 import zlib
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
@@ -36,25 +36,21 @@ class LogWriter:
         self._directory, self._rank, self._started = directory, rank, time.time()
         self._lock = threading.Lock()
         self._wake = threading.Event()
-        self._thread: threading.Thread | None = None
         self._window: dict[tuple, Any] = {}
         self._opened = self._opened_monotonic = 0.0
         self._backlog: deque[records.Record] = deque()
         self._closed = False
         self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._run, name="dynamiccl-log", daemon=True)
+        self._thread.start()
 
     def add(self, event: events.Event) -> None:
         self._raise_failure()
         record = _record(event)
-        fields = vars(record)
-        key = (record.kind, record.group, fields.get("collective"), fields.get("size"), fields.get("arm"))
-        key += (len(fields.get("waits", ())),)  # 'world' can come back with other members.
+        key = _key(record)
         with self._lock:
             if self._closed:
                 return
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="dynamiccl-log", daemon=True)
-                self._thread.start()
             # Windows follow the events' clock, so that a simulation's log is as detailed as a job's.
             if self._due(event.time - self._opened):
                 self._end_window()
@@ -70,10 +66,9 @@ class LogWriter:
             self._end_window()
             self._closed = True
         self._wake.set()
-        if self._thread:
-            self._thread.join(CLOSE_SECONDS)
-            if self._thread.is_alive():
-                self._warn("the disk does not answer")
+        self._thread.join(CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self._warn("the disk does not answer")
         self._raise_failure()
 
     def _due(self, age_seconds: float) -> bool:
@@ -84,22 +79,30 @@ class LogWriter:
         self._backlog.extend(sorted(self._window.values(), key=lambda record: record.time))
         self._window = {}
 
+    def _batches(self) -> Iterator[deque[records.Record]]:
+        closed = False
+        while not closed:
+            self._wake.wait(WINDOW_SECONDS)
+            self._wake.clear()
+            with self._lock:
+                # A job that hangs sends nothing more, and its last events matter most.
+                if self._due(time.monotonic() - self._opened_monotonic):
+                    self._end_window()
+                batch, self._backlog, closed = self._backlog, deque(), self._closed
+            if batch:
+                yield batch
+
     def _run(self) -> None:
         try:
-            with self._create() as file:
+            batches = self._batches()
+            if first := next(batches, None):
                 launch = repr([os.environ.get(name) for name in LAUNCH_VARIABLES]).encode()
-                _write(file, [records.Header(f"{zlib.crc32(launch):08x}", self._rank, self._started)])
-                closed = False
-                while not closed:
-                    self._wake.wait(WINDOW_SECONDS)
-                    self._wake.clear()
-                    with self._lock:
-                        # A job that hangs sends nothing more, and its last events matter most.
-                        if self._due(time.monotonic() - self._opened_monotonic):
-                            self._end_window()
-                        batch, self._backlog, closed = self._backlog, deque(), self._closed
-                    _write(file, batch)
-                _write(file, [records.End()])
+                header = records.Header(f"{zlib.crc32(launch):08x}", self._rank, self._started)
+                with self._create() as file:
+                    _write(file, [header, *first])
+                    for batch in batches:
+                        _write(file, batch)
+                    _write(file, [records.End()])
         except OSError as error:
             self._warn(error)
         except Exception as error:
@@ -130,6 +133,13 @@ def _record(event: events.Event) -> Any:
     if isinstance(event, events.Round):
         return records.Waits.of(event)
     return _PLAIN[type(event)](**vars(event))
+
+
+def _key(record: records.Record) -> tuple:
+    """Records with one key are summed. 'world' can come back with more members, so their count is in it."""
+    get = vars(record).get
+    members = len(get("waits") or get("ranks") or ())
+    return record.kind, record.group, members, get("collective"), get("size"), get("arm")
 
 
 def _write(file: TextIO, batch: Iterable[Any]) -> None:

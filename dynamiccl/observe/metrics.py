@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from dynamiccl.observe.links import links
-from dynamiccl.observe.tally import DURATION_BOUNDS_SECONDS, OTHER, Group, Tally, Workload
+from dynamiccl.observe.tally import DURATION_BOUNDS_SECONDS, Group, Tally, Workload
 
 MAX_INTERFACES = 16
 
@@ -102,9 +102,9 @@ def _workload_samples(workload: Workload, group: Group | None) -> Samples:
         yield "arm_pulls_total", {"arm": arm}, count
     if group is None:  # The overflow mixes sizes, so only its sums mean anything.
         return
-    for arm in pulls.keys() & latest.estimates.keys():
+    for arm in latest.estimates.keys() & {*pulls, latest.best}:
         yield "arm_throughput_bytes_per_second", {"arm": arm}, latest.estimates[arm]
-    yield "arm_current", {"arm": latest.best if latest.best in pulls else OTHER}, 1
+    yield "arm_current", {"arm": latest.best}, 1
     if total.speedup:
         yield "speedup_ratio", {}, total.speedup
     if latest.stock_time is not None:

@@ -1,6 +1,7 @@
 """The log's format: one JSON object a line. A record covers the events of about a second."""
 
 from dataclasses import dataclass
+from operator import add
 from typing import Literal, Self
 
 from dynamiccl.network.topology import Topology
@@ -130,9 +131,8 @@ class Waits:
     def absorb(self, earlier: Self) -> None:
         self.rounds += earlier.rounds
         self.seconds += earlier.seconds
-        for member, (wait, last) in enumerate(zip(earlier.waits, earlier.last, strict=True)):
-            self.waits[member] += wait
-            self.last[member] += last
+        self.waits = list(map(add, self.waits, earlier.waits))
+        self.last = list(map(add, self.last, earlier.last))
 
 
 @dataclass
