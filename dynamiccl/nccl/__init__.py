@@ -1,0 +1,1 @@
+"""NCCL without torch: its arms, the tuner plugin, nccl-tests logs and tuner files."""
