@@ -5,7 +5,7 @@ groups:
       - record: dynamiccl:rank_wait:ratio_rate5m
         expr: |
           rate(dynamiccl_rank_wait_seconds_total[5m])
-            / ignoring (rank, host) group_left (rate(dynamiccl_round_seconds_total[5m]) > 0)
+            / ignoring (rank, host) group_left () (rate(dynamiccl_round_seconds_total[5m]) > 0)
 
       # Under half of the second-fastest host link. A textfile outlives its job, hence the last line.
       - alert: DynamicclSlowLink
@@ -25,7 +25,7 @@ groups:
       - alert: DynamicclStraggler
         expr: |
           dynamiccl:rank_wait:ratio_rate5m > 0.1
-          and dynamiccl:rank_wait:ratio_rate5m > ignoring (rank, host) group_left (
+          and dynamiccl:rank_wait:ratio_rate5m > ignoring (rank, host) group_left () (
             4 * sum without (rank, host) (dynamiccl:rank_wait:ratio_rate5m)
               / (count without (rank, host) (dynamiccl:rank_wait:ratio_rate5m) + 3)
           )
