@@ -1,1 +1,8 @@
 """Transfer schedules as data, and their cost on a topology."""
+
+from dynamiccl.plans.cost import wire_limit_seconds
+from dynamiccl.plans.plan import COLLECTIVES, Plan
+from dynamiccl.plans.planner import FAMILIES, Planner, parse_arm
+from dynamiccl.plans.stock import STOCK
+
+__all__ = ["COLLECTIVES", "FAMILIES", "STOCK", "Plan", "Planner", "parse_arm", "wire_limit_seconds"]

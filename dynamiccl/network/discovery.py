@@ -1,0 +1,199 @@
+"""Works out racks and link rates by measuring flows between hosts, without visiting every pair."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+from dynamiccl.network.topology import Topology
+
+Pair = tuple[int, int]
+
+
+class Flow(NamedTuple):
+    rate: float
+    """Bytes per second in the slower direction, while both directions were busy."""
+    latency: float
+
+
+Measure = Callable[[list[Pair]], list[Flow]]
+"""Runs a flow between each pair of hosts, all at once."""
+
+OPENING_TESTS = 7
+MOST_TESTS = 160
+MOST_FLOWS = 4
+CLEAR_GAP, LEAST_GAP = 3.0, 1.6
+STRAY_GAP = 2.5
+
+
+def expected_tests(hosts: int) -> int:
+    return 0 if hosts < 2 else min(hosts, OPENING_TESTS + hosts // 8)
+
+
+def discover(host_of_rank: Sequence[int], host_names: Sequence[str], measure: Measure) -> Topology:
+    hosts = len(host_names)
+    if hosts == 1:
+        # No link is in use, so any rate will do.
+        return Topology(tuple(host_of_rank), (0,), tuple(host_names), (1e12,), (1e12,), 0.0, 0.0)
+    survey = _Survey(hosts, measure)
+    racks = survey.find_racks()
+    rack_of = {host: number for number, rack in enumerate(racks) for host in rack}
+    inside = {pair: flow for pair, flow in survey.flows.items() if rack_of[pair[0]] == rack_of[pair[1]]}
+    across = [flow for pair, flow in survey.flows.items() if pair not in inside]
+    host_rates: dict[int, float] = defaultdict(float)
+    for pair, flow in inside.items():
+        for host in pair:
+            host_rates[host] = max(host_rates[host], flow.rate)
+    uplink_rates = survey.uplink_rates(racks) if len(racks) > 1 else [survey.fastest]
+    # A host alone in its rack has one link as far as flows can tell, and the uplink stands for it.
+    rates = tuple(host_rates[host] or max(survey.fastest, *uplink_rates) for host in range(hosts))
+    latency = median(flow.latency for flow in inside.values() or across)
+    return Topology(
+        tuple(host_of_rank),
+        tuple(rack_of[host] for host in range(hosts)),
+        tuple(host_names),
+        rates,
+        tuple(uplink_rates),
+        latency,
+        median(flow.latency for flow in across) if across else latency,
+    )
+
+
+class _Survey:
+    """Each test pairs off as many hosts as it can. That is quick, and it shows a shared uplink that is
+    no slower than a host's link, which a pair alone would not."""
+
+    def __init__(self, hosts: int, measure: Measure) -> None:
+        self.hosts, self.measure = hosts, measure
+        self.flows: dict[Pair, Flow] = {}
+        self.fastest = 0.0
+        self.rng = random.Random(0)
+
+    def find_racks(self) -> list[list[int]]:
+        order = self.rng.sample(range(self.hosts), self.hosts)
+        opening = [pairs for pairs, _ in zip(_round_robin(order), range(OPENING_TESTS), strict=False)]
+        for pairs in opening:
+            self._test(pairs)
+        for pairs in opening:  # a rate that is low, but not very, may have been a busy CPU
+            if any(
+                1 / CLEAR_GAP < self.flows[_ordered(pair)].rate / self.fastest < 1 / LEAST_GAP
+                for pair in pairs
+            ):
+                self._test(pairs)
+        racks, votes = self._cluster()
+        for _ in range(MOST_TESTS):
+            if not (pairs := self._untested(racks, votes)):
+                break
+            self._test(pairs)
+            racks, votes = self._cluster()
+        return sorted(sorted(rack) for rack in self._with_strays_home(racks))
+
+    def uplink_rates(self, racks: list[list[int]]) -> list[float]:
+        """Each rack talks to both its neighbours at once, so that its own uplink is what limits it."""
+        rates = [0.0] * len(racks)
+        rack_of = {host: number for number, rack in enumerate(racks) for host in rack}
+        whole = len(racks) - len(racks) % 3
+        turns = [list(range(first, whole, 3)) for first in range(3 if whole else 0)]
+        for centres in turns + [[centre] for centre in range(whole, len(racks))] if whole else [[0]]:
+            pairs = []
+            for centre in centres:
+                others = sorted({(centre + 1) % len(racks), (centre - 1) % len(racks)})
+                for number, other in enumerate(others):
+                    flows = min(len(racks[centre]), len(racks[other]), MOST_FLOWS)
+                    pairs += [
+                        (racks[centre][(number + i) % len(racks[centre])], racks[other][i])
+                        for i in range(flows)
+                    ]
+            carried = [0.0] * len(racks)
+            for pair, flow in zip(pairs, self.measure(pairs), strict=True):
+                for host in pair:
+                    carried[rack_of[host]] += flow.rate
+            rates = list(map(max, rates, carried))
+        return rates
+
+    def _test(self, pairs: list[Pair]) -> None:
+        for pair, flow in zip(map(_ordered, pairs), self.measure(pairs), strict=True):
+            self.flows[pair] = max(flow, self.flows.get(pair, flow))
+            self.fastest = max(self.fastest, flow.rate)
+
+    def _cluster(self) -> tuple[dict[int, list[int]], dict[int, dict[int, int]]]:
+        """Racks, and between each two that were tested, the fast flows less the slow ones."""
+        threshold = _threshold([flow.rate for flow in self.flows.values()])
+        votes: dict[int, dict[int, int]] = {host: {} for host in range(self.hosts)}
+        slow: dict[int, set[int]] = defaultdict(set)
+        fast = []
+        for (a, b), flow in self.flows.items():
+            votes[a][b] = votes[b][a] = 1 if flow.rate >= threshold else -1
+            if flow.rate >= threshold:
+                fast.append((a, b))
+            else:
+                slow[a].add(b)
+                slow[b].add(a)
+        racks = {host: [host] for host in range(self.hosts)}
+        rack_of = list(range(self.hosts))
+        # Hosts that are slow to the same others go first: a lone flow over an uplink can be fast too.
+        for pair in sorted(fast, key=lambda pair: -len(slow[pair[0]] & slow[pair[1]])):
+            small, large = sorted((rack_of[host] for host in pair), key=lambda rack: len(racks[rack]))
+            if small == large or votes[small][large] <= 0:
+                continue
+            for other, count in votes.pop(small).items():
+                del votes[other][small]
+                if other != large:
+                    votes[large][other] = votes[other][large] = votes[large].get(other, 0) + count
+            for host in racks[small]:
+                rack_of[host] = large
+            racks[large] += racks.pop(small)
+        return racks, votes
+
+    def _untested(self, racks: dict[int, list[int]], votes: dict[int, dict[int, int]]) -> list[Pair]:
+        """Flows between racks that might yet be one, each rack in at most one such test."""
+        pairs: list[Pair] = []
+        waiting = sorted(racks, key=lambda rack: len(racks[rack]))
+        while waiting:
+            rack = waiting.pop()
+            other = next((other for other in waiting if other not in votes[rack]), None)
+            if other is not None:
+                waiting.remove(other)
+                flows = min(len(racks[other]), MOST_FLOWS)
+                pairs += zip(self.rng.sample(racks[rack], flows), racks[other], strict=False)
+        return pairs
+
+    def _with_strays_home(self, racks: dict[int, list[int]]) -> list[list[int]]:
+        """A slow host looks like a rack of its own. It joins the rack to which it is clearly fastest."""
+        rack_of = {host: rack for rack, members in racks.items() for host in members}
+        flows_of: dict[int, list[tuple[float, int]]] = defaultdict(list)
+        for (a, b), flow in self.flows.items():
+            flows_of[a].append((flow.rate, b))
+            flows_of[b].append((flow.rate, a))
+        for host in range(self.hosts):
+            if len(racks[rack_of[host]]) > 1:
+                continue
+            rate, nearest = max(flows_of[host])
+            home = rack_of[nearest]
+            elsewhere = max((rate for rate, other in flows_of[host] if rack_of[other] != home), default=0.0)
+            if rate >= STRAY_GAP * elsewhere:
+                racks[home] += racks.pop(rack_of[host])
+                rack_of[host] = home
+        return list(racks.values())
+
+
+def _threshold(rates: list[float]) -> float:
+    """The least rate that counts as within a rack: above the highest clear gap, or else the widest gap."""
+    gaps = [(high / low, high) for high, low in pairwise(sorted(rates, reverse=True))]
+    ratio, high = next((gap for gap in gaps if gap[0] >= CLEAR_GAP), max(gaps, default=(1.0, 0.0)))
+    return high if ratio >= LEAST_GAP else 0.0
+
+
+def _round_robin(hosts: list[int]) -> Iterator[list[Pair]]:
+    """Every pair once, in tests where no host is used twice."""
+    seats: list[int | None] = [*hosts, None] if len(hosts) % 2 else [*hosts]
+    for _ in range(len(seats) - 1):
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        yield [(a, b) for a, b in facing if a is not None and b is not None]
+        seats.insert(1, seats.pop())
+
+
+def _ordered(pair: Pair) -> Pair:
+    return min(pair), max(pair)

@@ -1,0 +1,83 @@
+"""One rank's part of a plan, for one message length: what it sends and receives, in what order."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from dynamiccl.plans.plan import REDUCING, SHARING, Plan
+
+
+class Transfer(NamedTuple):
+    start: int
+    stop: int
+    """The chunk's bytes within the message."""
+    chunk: int
+    turn: int
+    """How many receipts of this chunk come first. At 0 the rank has only its own input."""
+    combine: bool = False
+    """Of a receipt: combine it with what is here, rather than replace it."""
+    final: bool = False
+    """Of a receipt: it completes the reduction."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Transfers by peer.
+
+    All ranks order their transfers by one clock, on which each comes after those it depends on. So
+    both ends of a link agree on its order, no rank waits in a cycle, and sums are taken in a fixed order.
+    """
+
+    sends: dict[int, list[Transfer]]
+    receipts: dict[int, list[Transfer]]
+    chunks: int
+    largest_nbytes: int
+
+
+def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program:
+    trees = plan.trees
+    shares = [0, *accumulate(trees.shares.tolist())]
+    chunk_items = max(1, plan.chunk_nbytes // itemsize)
+    reducing, sharing = plan.collective in REDUCING, plan.collective in SHARING
+    top_level = int(trees.heights.max()) if reducing else 0
+    timed: list[tuple[tuple[int, int, int], bool, int, Transfer]] = []
+    chunk = largest = 0
+
+    for row, (first, last) in enumerate(pairwise(count * share // shares[-1] for share in shares)):
+        parent, depth = int(trees.parents[row, rank]), int(trees.depths[row, rank])
+        heights = trees.heights[row]
+        below = np.flatnonzero(trees.parents[row] == rank).tolist()
+        children = sorted((int(heights[child]), child) for child in below if child != rank)
+
+        # (level, is a send, peer, turn, combine, final)
+        steps: list[tuple[int, bool, int, int, bool, bool]] = []
+        turn = 0
+        if reducing:
+            for level, child in children:
+                steps.append((level, False, child, turn, True, parent == rank and turn + 1 == len(children)))
+                turn += 1
+            if parent != rank:
+                steps.append((int(heights[rank]), True, parent, turn, False, False))
+        if sharing:
+            if parent != rank:
+                steps.append((top_level + depth - 1, False, parent, turn, False, False))
+                turn += 1
+            steps += [(top_level + depth, True, child, turn, False, False) for _, child in children]
+
+        pieces = -(-(last - first) // chunk_items)
+        for piece in range(pieces):
+            start, stop = (
+                (first + (last - first) * edge // pieces) * itemsize for edge in (piece, piece + 1)
+            )
+            largest = max(largest, stop - start)
+            for level, is_send, peer, turn, combine, final in steps:
+                clock = (piece + level, -level, row) if plan.interleaved else (level, piece, row)
+                timed.append((clock, is_send, peer, Transfer(start, stop, chunk, turn, combine, final)))
+            chunk += 1
+
+    program = Program({}, {}, chunk, largest)
+    for _, is_send, peer, transfer in sorted(timed):
+        (program.sends if is_send else program.receipts).setdefault(peer, []).append(transfer)
+    return program

@@ -1,0 +1,115 @@
+"""The arms of one collective at one size class, and the controller that chooses among them."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from statistics import median_low
+from typing import Protocol
+
+from dynamiccl.bandit import Controller
+from dynamiccl.options import Options
+from dynamiccl.plans import STOCK
+from dynamiccl.tuning.shift import Shift
+
+MOST_PLANS, MOST_PER_FAMILY = 5, 2
+# The model is good where the wire is the limit, and rough where software is.
+HOPELESS_RATIO, HOPELESS_SECONDS = 1.25, 1e-3
+UNPROVEN_GAIN = 1.1
+UNPROVEN_RISK = 0.25
+
+
+class Menu(Protocol):
+    """A source of arms, such as a `Planner`."""
+
+    def arms(self, collective: str, nbytes: int) -> dict[str, float]:
+        """Stock and every other arm, with the predicted seconds of each, or 0 for all if there is no model."""
+
+
+def shortlist(predicted_seconds: Mapping[str, float]) -> dict[str, float]:
+    """Stock, and the few plans that the model does not think hopeless."""
+    least = min(predicted_seconds.values())
+    if not least:
+        return dict(predicted_seconds)
+    kept = {STOCK: predicted_seconds[STOCK]}
+    families: Counter[str] = Counter()
+    for arm, seconds in sorted(predicted_seconds.items(), key=lambda item: item[1]):
+        families[family := arm.partition(":")[0]] += 1
+        hopeful = seconds <= HOPELESS_RATIO * least + HOPELESS_SECONDS
+        if hopeful and families[family] <= MOST_PER_FAMILY and len(kept) <= MOST_PLANS:
+            kept[arm] = seconds
+    return kept
+
+
+class Choice:
+    """`priors` has a guess at each arm's throughput, or None. `best` is trusted until it is measured."""
+
+    def __init__(
+        self, priors: Mapping[str, float | None], options: Options, seed: int, best: str = STOCK
+    ) -> None:
+        self._priors = {arm: prior for arm, prior in priors.items() if prior}
+        self.controller = Controller(priors, options.policy, options.alpha, seed, priors=self._priors)
+        self.best = best
+        self._recent: dict[str, deque[float]] = {}
+        self._shifts: dict[str, Shift] = {}
+        self._pending: str | None = None
+
+    @property
+    def estimates(self) -> dict[str, float]:
+        return {arm: estimate for arm, estimate in self.controller.estimates.items() if arm in self._recent}
+
+    @property
+    def settled(self) -> bool:
+        return self.best in self._recent and not self._shifts[self.best].suspected
+
+    def expect(self, arm: str, throughput: float) -> None:
+        """Counts it as a shift if the arm turns out far from this."""
+        self._shifts[arm] = Shift(throughput)
+
+    def throughput(self, arm: str) -> float | None:
+        """The best guess for now: quicker to follow than the EWMA, and deaf to one spike."""
+        if arm in self._recent:
+            return median_low(self._recent[arm])
+        if (
+            arm in self._priors
+            and self.best in self._priors
+            and self.best != STOCK
+            and self.best in self._recent
+        ):
+            return self._priors[arm] / self._priors[self.best] * median_low(self._recent[self.best])
+        return self._priors.get(arm)
+
+    def loss_per_byte(self, arm: str) -> float:
+        """Seconds that running this arm is expected to lose against the best."""
+        best = self.throughput(self.best)
+        if arm == self.best or not best:
+            return 0.0
+        risk = 0.0 if arm in self._recent else UNPROVEN_RISK / best
+        return max(risk, 1 / (self.throughput(arm) or best) - 1 / best)
+
+    def select(self, affords_per_byte: Callable[[float], bool]) -> str:
+        """A selection stands until it is measured: not every window has a call of every size."""
+        if self.best not in self._recent:
+            return self.best
+        among = [arm for arm in self.controller.arms if affords_per_byte(self.loss_per_byte(arm))]
+        if self._pending not in among:
+            self._pending = self.controller.select(among)
+        return self._pending
+
+    def record(self, arm: str, throughput: float) -> float | None:
+        """Returns the arm's old throughput if it has shifted."""
+        self._pending = None
+        self.controller.update(arm, throughput)
+        self._recent.setdefault(arm, deque(maxlen=3)).append(throughput)
+        old = self._shifts.setdefault(arm, Shift(throughput)).record(throughput)
+        self._rank()
+        return old
+
+    def _rank(self) -> None:
+        favourite = self.controller.best
+        if favourite in self._recent:
+            self.best = favourite
+            return
+        self.best = max(self._recent, key=lambda arm: median_low(self._recent[arm]))
+        # The model alone may move a job off stock, but only for a clear gain.
+        gain = self._priors.get(favourite, 0) / median_low(self._recent[self.best])
+        if list(self._recent) == [STOCK] and gain > UNPROVEN_GAIN:
+            self.best = favourite

@@ -1,0 +1,103 @@
+"""A profile: what a job learned, kept in a JSON file as a prior for the next run."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dynamiccl.errors import InputError
+from dynamiccl.network.topology import Topology
+
+FORMAT = "dynamiccl-profile"
+VERSION = 1
+LARGEST_NBYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Learned:
+    """One collective at one size class."""
+
+    collective: str
+    size: int
+    nbytes: int
+    """A message that the job really sent in this class."""
+    best: str
+    estimates: dict[str, float]
+    """Bytes per second, for each arm that was measured."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.nbytes <= self.size:
+            raise ValueError("nbytes must be positive and at most size")
+        if self.best not in self.estimates or not all(
+            0 < rate < float("inf") for rate in self.estimates.values()
+        ):
+            raise ValueError("estimates must be positive, and include the best arm")
+
+
+@dataclass(frozen=True)
+class GroupProfile:
+    group: str
+    backend: str
+    """'gloo' or 'nccl'."""
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    """The host name of each rank."""
+    topology: Topology | None
+    """None for NCCL, and for a job that ended before a probe was worth its time."""
+    learned: list[Learned]
+
+    def __post_init__(self) -> None:
+        if len(self.hosts) != len(self.ranks) or (self.topology and self.topology.size != len(self.ranks)):
+            raise ValueError("ranks, hosts and topology must be of one size")
+
+
+@dataclass(frozen=True)
+class Profile:
+    groups: list[GroupProfile]
+    format: str = FORMAT
+    version: int = VERSION
+
+
+def load_profile(path: str | Path) -> Profile:
+    """Raises InputError, naming the file and the cause, for one that is damaged or from a newer version."""
+    from pydantic import ValidationError
+
+    if Path(path).stat().st_size > LARGEST_NBYTES:
+        raise InputError(f"{path}: a profile is at most {LARGEST_NBYTES >> 20} MiB")
+    try:
+        data = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not a profile, or a damaged one: {error}") from None
+    if not isinstance(data, dict) or data.get("format") != FORMAT:
+        raise InputError(f'{path}: not a profile: it lacks "format": "{FORMAT}"')
+    if data.get("version") != VERSION:
+        raise InputError(
+            f"{path}: has format version {data.get('version')!r}; this dynamiccl reads {VERSION}"
+        )
+    try:
+        return _adapter().validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path}: damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def save_profile(profile: Profile, path: str | Path) -> None:
+    """A reader, or a crash, sees the old file or the new one and never a part."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
+        draft = Path(folder, target.name)
+        with draft.open("wb") as file:
+            file.write(_adapter().dump_json(profile, indent=1))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+
+
+def _adapter() -> Any:
+    # Imported late: a job with no profile should not wait for pydantic.
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(Profile)

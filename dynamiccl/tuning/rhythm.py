@@ -1,0 +1,65 @@
+"""Finds the job's step in its sequence of calls, and cuts epochs into whole steps."""
+
+from collections import Counter, deque
+
+from dynamiccl.tuning.messages import Call, Key, Span
+
+HISTORY_CALLS = 512
+WINDOW_SECONDS = 0.02
+WINDOW_CALLS = 32
+TAIL_CALLS = 4096
+APERIODIC_CALLS = 4
+# A loss that is averaged now and then is no part of the step.
+MINOR_RATIO = 64
+
+
+class Rhythm:
+    def __init__(self) -> None:
+        self._history: deque[tuple[str, int]] = deque(maxlen=HISTORY_CALLS)
+        self.step_calls = 1.0
+        self.step_nbytes = self._slack_nbytes = 0
+        self.step_seconds = 0.0
+        self.nbytes_per_step: dict[Key, float] = {}
+
+    def record(self, calls: list[Call], seconds: float) -> None:
+        """`calls` are those made, in order, in the last `seconds`."""
+        self._history.extend(call[:2] for call in calls[-HISTORY_CALLS:])
+        counts = Counter(self._history)
+        least = max(nbytes for _, nbytes in counts) // MINOR_RATIO
+        letters = {call: chr(number) for number, call in enumerate(counts) if call[1] >= least}
+        major = [call for call in self._history if call in letters]
+        period = _period("".join(map(letters.__getitem__, major)))
+        step = [nbytes for _, nbytes in major[-period:]]
+        steps = len(major) / len(step)
+        self.step_nbytes, self._slack_nbytes = sum(step), min(step) // 2
+        self.step_calls = len(self._history) / steps
+        self.step_seconds = seconds / len(calls) * self.step_calls
+        self.nbytes_per_step = {}
+        for (collective, nbytes), count in counts.items():
+            key = Call(collective, nbytes).key
+            self.nbytes_per_step[key] = self.nbytes_per_step.get(key, 0) + nbytes * count / steps
+
+    def steps(self, epoch_seconds: float) -> tuple[int, int]:
+        """The steps in the window and in the tail of an epoch of at most this length."""
+        step_seconds = max(self.step_seconds, 1e-6)
+        window = max(1, int(min(WINDOW_SECONDS / step_seconds, WINDOW_CALLS / self.step_calls)))
+        tail = int(min(epoch_seconds / step_seconds - window, TAIL_CALLS / self.step_calls))
+        return window, max(0, tail)
+
+    def span(self, steps: int) -> Span:
+        """Counted in bytes, so that a stray small call does not shift it. The calls are a safeguard."""
+        if not steps:
+            return Span(0, 0)
+        return Span(int(2 * steps * self.step_calls) + 4, steps * self.step_nbytes - self._slack_nbytes)
+
+
+def _period(letters: str) -> int:
+    """The period of the longest recent stretch that repeats at least twice."""
+    while len(letters) >= 2:
+        period = letters.find(letters[: (len(letters) + 1) // 2], 1)
+        if period > 0 and letters[period:] == letters[:-period]:
+            return period
+        if len(letters) <= APERIODIC_CALLS:
+            break
+        letters = letters[len(letters) // 4 :]
+    return APERIODIC_CALLS
