@@ -15,8 +15,8 @@ from dynamiccl.units import size_text
 MOST_BYTES = 1 << 30
 MOST_LINE_CHARS = 1 << 20
 
-# mpirun --tag-output, and srun --label.
-_PREFIX = re.compile(r"\[\d+,\d+\]<std\w+>:|^ *\d+: ")
+# mpirun --tag-output, srun --label, and a terminal's colours.
+_DECORATION = re.compile(r"\[\d+,\d+\]<std\w+>:|^ *\d+: |\x1b\[[\d;]*m")
 _NCCL_MESSAGE = re.compile(r":\d+:\d+ \[-?\d+\] (?:\S+ )?NCCL [A-Z]+")
 _RANK = re.compile(r"#\s+Rank\s+(\d+)(?:\s+Group\s+(\d+))?\s+Pid\s+\d+\s+on\s+(\S+)")
 _PROGRAM = re.compile(r"\b([a-z_]{1,20})_perf(?:_mpi)?\b")
@@ -43,7 +43,7 @@ def read_run(path: Path) -> Run:
     reader = _Reader()
     try:
         for number, line in enumerate(_lines(path), 1):
-            reader.read(number, _PREFIX.sub("", line))
+            reader.read(number, _DECORATION.sub("", line))
         return reader.run()
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -103,6 +103,7 @@ static const char *read_text(const char *path, char *text) {
   int error = ferror(file) ? errno : 0;
   fclose(file);
   if (error) return strerror(error);
+  if (length == 0) return "the file is empty"; /* As a failed copy to one node would leave it. */
   if (length > MOST_FILE_BYTES) return "the file is larger than 1 MiB";
   text[length] = '\0';
   return strlen(text) == length ? NULL : "the file is not UTF-8 text";

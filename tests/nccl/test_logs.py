@@ -27,6 +27,7 @@ FORMS = {
     "bom and crlf": "\ufeff" + log().replace("\n", "\r\n"),
     "cr": log().replace("\n", "\r"),
     "mpirun": prefixed("[1,0]<stdout>:", log(old=True)),
+    "colours": prefixed("\x1b[1;32m", log()),
     "srun": prefixed(" 0: ", log()),
     "info between rows": log().replace("\n", "\n" + INFO),
     "info before the times": log().replace("-1  ", f"-1{INFO}  "),

@@ -35,7 +35,7 @@ def test_ranks_agree_under_a_sanitizer(compiler, tmp_path, sanitizer):
     rules = "".join(f"allreduce,{size},{size + 1},ring,ll,{size},-1,4\n" for size in range(0, 60, 3))
     first = rank(rules)
     assert re.fullmatch("[0-9a-f]{64}", first)
-    assert rank(rules) == rank(rules) == first != rank("")
+    assert rank(rules) == rank(rules) == first != rank("# none")
     assert rank(rules + "," * 50 + "x") == rank(rules + "allreduce,1") == "refused"
 
 

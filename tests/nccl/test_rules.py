@@ -78,6 +78,8 @@ def test_a_bad_row_stops_the_communicator_and_names_its_line(load, row, cause):
 def test_a_file_that_cannot_be_read_stops_the_communicator(load, monkeypatch):
     with pytest.raises(RuntimeError, match="larger than 1 MiB"):
         load(ROWS * 20000)
+    with pytest.raises(RuntimeError, match="empty"):
+        load("")
     with pytest.raises(RuntimeError, match="not UTF-8"):
         load(ROWS.encode("utf-16-le").decode())
     monkeypatch.setenv("NCCL_TUNER_CONFIG_FILE", "absent.csv")
