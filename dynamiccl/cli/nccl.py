@@ -37,13 +37,12 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from dynamiccl.nccl.export import MARGIN, rules_from_replay, tuner_csv
-    from dynamiccl.network.scenario import load_scenario
+    from dynamiccl.nccl.export import read_rules, tuner_csv
 
-    rules = list(rules_from_replay(load_scenario(args.source), args.load))
+    rules = read_rules(args.source, args.load)
     _write(tuner_csv(rules), args)
     if not rules:
-        _note(f"no rows: no algorithm and protocol beat NCCL's default by {MARGIN:.0%} without harm")
+        _note("the file has no rows: no algorithm and protocol clearly beat NCCL's default")
     if any(rule.inferred for rule in rules):
         _note("some rows pair an algorithm and a protocol that were measured apart; the file marks them")
 

@@ -1,15 +1,18 @@
 """Writes the best arms as the CSV that NVIDIA's example tuner and our plugin read."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import isqrt
+from pathlib import Path
 from statistics import geometric_mean
 
 from dynamiccl.errors import InputError
-from dynamiccl.nccl.arms import ALGORITHMS, PROTOCOLS, Arm
+from dynamiccl.nccl.arms import ALGORITHMS, COLLECTIVES, PROTOCOLS, Arm
 from dynamiccl.nccl.replay import measured_nodes
-from dynamiccl.network.scenario import Scenario
+from dynamiccl.network.scenario import Scenario, load_scenario
+from dynamiccl.tuning.profile import Profile, load_profile
 
 # An arm must gain this much over stock on average, and may lose this much under no load.
 MARGIN = 0.02
@@ -27,7 +30,35 @@ class Rule:
     """The algorithm and the protocol were each measured, but not together."""
 
 
-def rules_from_replay(scenario: Scenario, load: str | None = None) -> Iterator[Rule]:
+def read_rules(source: Path, load: str | None) -> list[Rule]:
+    """`source` is a profile or an import. A profile is a JSON object, and TOML never opens with a brace."""
+    with source.open(encoding="utf-8-sig", errors="replace") as file:
+        is_profile = file.read(4096).lstrip().startswith("{")
+    if not is_profile:
+        return list(_replay_rules(load_scenario(source), load))
+    if load is not None:
+        raise InputError(f"--load is for an import, and {source} is a profile")
+    return list(_profile_rules(load_profile(source)))
+
+
+def _profile_rules(profile: Profile) -> Iterator[Rule]:
+    """A row cannot tell apart two groups of one shape, so it is written only where they agree."""
+    groups = [group for group in profile.groups if group.backend == "nccl"]
+    if not groups:
+        raise InputError("this profile has no NCCL group, and NCCL cannot run another backend's arms")
+    best = defaultdict(set)
+    for group in groups:
+        for learned in group.learned:
+            key = learned.collective, len(set(group.hosts)), len(group.ranks), learned.size
+            best[key].add(Arm.parse(learned.best))
+    for (collective, nodes, ranks, size), (arm, *others) in sorted(best.items()):
+        if collective not in COLLECTIVES:
+            raise InputError(f"the profile has {collective!r}; NCCL tunes {', '.join(COLLECTIVES)}")
+        if arm and not others:
+            yield Rule(collective, size // 2 + 1, size, arm, nodes, ranks)
+
+
+def _replay_rules(scenario: Scenario, load: str | None) -> Iterator[Rule]:
     """Each measured size speaks for the sizes up to halfway to its neighbours, on a log scale."""
     replay = scenario.replay
     if replay is None:

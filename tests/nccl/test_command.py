@@ -2,6 +2,7 @@ import pytest
 
 from dynamiccl.cli import main
 from dynamiccl.network.scenario import load_scenario
+from dynamiccl.tuning.profile import GroupProfile, Learned, Profile, save_profile
 from tests.nccl.caller import DEFAULT, Communicator
 from tests.nccl.samples import FOOTER, SHARED, log, needs_shared
 
@@ -114,6 +115,29 @@ def test_export_needs_the_default_to_compare_with(imported, capsys):
     assert imported({"ring": log(), "tree": log()}) == 0
     assert main(["nccl", "export", "replay.toml"]) == 2
     assert "no run of NCCL's default" in capsys.readouterr().err
+
+
+def group(backend, hosts, best):
+    learned = [Learned("all_gather", size, size, arm, {arm: 1.0}) for size, arm in best.items()]
+    return GroupProfile("world", backend, tuple(range(len(hosts))), tuple(hosts), None, learned)
+
+
+def test_export_of_a_profile_keeps_what_groups_of_one_shape_agree_on(capsys):
+    best = {2048: "ring/ll/2", 1024: "ring/ll/2", 4096: "stock", 8192: "tree/ll"}
+    groups = [group("nccl", "aabb", best), group("nccl", "ccdd", best | {8192: "stock"})]
+    groups += [group("nccl", "aa", {8192: "pat/simple"}), group("gloo", "aabb", {1024: "star"})]
+    save_profile(Profile(groups), "profile")
+    assert main(["nccl", "export", "profile"]) == 0
+    assert capsys.readouterr().out.splitlines()[1:] == [
+        "allgather,4097,8192,pat,simple,0,1,2",
+        "allgather,513,2048,ring,ll,2,2,4",
+    ]
+
+
+def test_export_refuses_a_gloo_profile(capsys):
+    save_profile(Profile([group("gloo", "ab", {1024: "star"})]), "profile.json")
+    assert main(["nccl", "export", "profile.json"]) == 2
+    assert "no NCCL group" in capsys.readouterr().err
 
 
 @needs_shared
