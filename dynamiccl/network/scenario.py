@@ -38,21 +38,26 @@ class Scenario(Section):
         if (self.network is None) == (self.replay is None):
             raise ValueError("expected either a [network] table or a [replay] table")
         self._check_sizes("workload", self.workload.sizes)
-        hosts, racks = (self.network.hosts, self.network.racks) if self.network else (0, 0)
+        self.check_links(*((self.network.hosts, self.network.racks) if self.network else (0, 0)))
         loads = self.replay.seconds if self.replay else {}
         for number, change in enumerate(self.drift):
             key = f"drift[{number}]"
             if change.at >= self.workload.duration:
                 end = time_text(self.workload.duration)
                 raise ValueError(f"{key}.at: expected a time before workload.duration ({end})")
-            if change.host is not None and change.host >= hosts:
-                raise ValueError(f"{key}.host: expected a number below network.hosts ({hosts})")
-            if change.uplink is not None and (change.uplink >= racks or racks == 1):
-                raise ValueError(f"{key}.uplink: expected one of several racks, from 0 (there are {racks})")
             if change.load is not None and change.load not in loads:
                 raise ValueError(f"{key}.load: expected a load of replay.seconds ({', '.join(loads)})")
             self._check_sizes(key, change.sizes or ())
         return self
+
+    def check_links(self, hosts: int, racks: int) -> None:
+        """Raises ValueError if the drift changes a link that a network of this shape lacks."""
+        for number, change in enumerate(self.drift):
+            key = f"drift[{number}]"
+            if change.host is not None and change.host >= hosts:
+                raise ValueError(f"{key}.host: expected a number below {hosts}, since hosts count from 0")
+            if change.uplink is not None and (change.uplink >= racks or racks == 1):
+                raise ValueError(f"{key}.uplink: expected one of several racks, from 0 (there are {racks})")
 
     def _check_sizes(self, key: str, sizes: tuple[int, ...]) -> None:
         if self.replay and not set(sizes) <= set(self.replay.sizes):
@@ -77,7 +82,7 @@ class Scenario(Section):
             rates, link = (uplinks, change.uplink) if change.host is None else (hosts, change.host)
             if link is None:
                 continue
-            strength = change.strength(seconds)
+            strength = float(change.strength(seconds))
             if change.rate is not None:
                 rates[link] = (1 - strength) * rates[link] + strength * change.rate * PAYLOAD_SHARE
             elif change.contention is not None:

@@ -1,8 +1,8 @@
 """The tables of a scenario file, each checked on its own."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import (
     BaseModel,
     ConfigDict,
@@ -197,13 +197,13 @@ class Drift(Section):
             raise ValueError("every: expected a period longer than the time from 'at' to 'until'")
         return self
 
-    def strength(self, seconds: float) -> float:
-        """How far the change has come at this moment, from 0 to 1."""
-        age = seconds - self.at
-        if age < 0:
-            return 0.0
+    def strength(self, seconds: Any) -> Any:
+        """How far the change has come, from 0 to 1, at one moment or at each of an array of them."""
+        # The nanosecond keeps rounding from moving a change that falls exactly on a step.
+        age = seconds - self.at + 1e-9
+        begun = age >= 0
         if self.every:
             age %= self.every
-        if self.until is not None and age >= self.until - self.at:
-            return 0.0
-        return 1.0 if age >= self.ramp else math.floor(RAMP_STAIRS * age / self.ramp) / RAMP_STAIRS
+        lasting = self.until is None or age < self.until - self.at
+        stair = np.clip(np.floor(RAMP_STAIRS * age / self.ramp) / RAMP_STAIRS, 0, 1) if self.ramp else 1.0
+        return (begun & lasting) * stair

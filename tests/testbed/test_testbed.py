@@ -77,7 +77,8 @@ def listen(bed, host):
 def test_each_host_has_its_own_name_clock_and_shared_memory(bed):
     script = (
         "import os, socket, time; name = socket.gethostname(); open('/dev/shm/' + name, 'w');"
-        "print(name, socket.gethostbyname(name), round(time.time() - time.monotonic()), os.listdir('/dev/shm'))"
+        "clock = round(time.time() - time.monotonic());"
+        "print(name, socket.gethostbyname(name), clock, os.listdir('/dev/shm'))"
     )
     lines = bed.run([sys.executable, "-c", script], capture=True).stdout.splitlines()
     names, addresses, clocks, files = zip(*map(str.split, lines), strict=True)
