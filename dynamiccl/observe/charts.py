@@ -40,7 +40,7 @@ def chart(series: Series, change_times: list[float], start: float, seconds: floa
         if change_times:
             marks = (np.array(change_times)[_thinned(len(change_times))] - start) / unit_seconds
             where = top.get_xaxis_transform()
-            top.plot(marks, [1] * len(marks), "v", color=RED, transform=where, label="detected change")
+            top.plot(marks, [0.97] * len(marks), "v", color=RED, transform=where, label="detected change")
         top.set_ylim(0, 1.1 * max(top.get_ylim()[1], 1))
         top.yaxis.set_major_formatter(EngFormatter("bit/s"))
         top.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)

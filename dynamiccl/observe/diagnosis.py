@@ -170,10 +170,10 @@ def _notes(history: History) -> Iterator[str]:
 
 
 def _savings(history: History) -> str:
-    # Groups with different leaders run side by side, so adding them all up would count time twice.
+    # Groups run side by side, so only those of one rank are added up.
     leader = history.widest.ranks[0]
-    groups = {members.group for members in history.members.values() if leader in members.ranks}
-    series = [each for each in history.series.values() if each.total.group in groups]
+    beside = {members.group for members in history.members.values() if leader not in members.ranks}
+    series = [each for each in history.series.values() if each.total.group not in beside]
     totals = [each.total for each in series]
     uncompared = sum(total.uncompared_nbytes for total in totals)
     saved = sum(total.saved_seconds for total in totals)
@@ -181,7 +181,9 @@ def _savings(history: History) -> str:
         return "Only stock ran, so no time was saved."
     if not any(total.stock_throughput for total in totals):
         return "Stock was not measured, so the time saved is not known."
-    probing = sum(probe.seconds for group in groups for probe in history.probes.get(group, []))
+    probing = sum(
+        probe.seconds for group in history.probes.keys() - beside for probe in history.probes[group]
+    )
     exploring = sum(total.exploration_seconds for total in totals)
     net = saved - probing
     text = (

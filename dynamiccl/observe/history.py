@@ -58,7 +58,8 @@ class History:
             self.unfinished_count += not finished
             self.changes = sorted([*self.changes, *latest_changes], key=lambda c: c.time)[-KEPT_EVENTS:]
         if not self.members:
-            raise InputError(f"{run.files[0][1]} ends before any group had started")
+            cause = f"; {self.first_damage} is damaged" if self.first_damage else ""
+            raise InputError(f"{run.files[0][1]} ends before any group had started{cause}")
 
     @property
     def seconds(self) -> float:

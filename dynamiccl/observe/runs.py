@@ -105,7 +105,10 @@ def _header(line: str, path: Path) -> Header | None:
             f"{VERSION}; upgrade dynamiccl"
         )
     try:
-        return _HEADER.validate_python(fields)
+        header = _HEADER.validate_python(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"{path}:1: {problem['loc'][0]}: {problem['msg']}") from None
+    if not 0 <= header.started < 1e11:
+        raise InputError(f"{path}:1: started: expected seconds since 1970, not {header.started}")
+    return header

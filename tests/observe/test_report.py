@@ -13,6 +13,7 @@ import pytest
 from dynamiccl.observe.runs import find_runs
 from tests.observe.jobs import SIZE, SLOW, job, measured, network, observe, started
 
+NAN_TIME = '{"kind":"suspension","time":NaN,"group":"world","reason":""}'
 ODD = "<b id=odd>$x^{$&"
 
 
@@ -73,7 +74,7 @@ def test_a_cut_line_is_left_out(log, report):
     assert "damaged" not in out
 
 
-@pytest.mark.parametrize("damage", ["\0\0", "[]", '{"kind":"calls"}', '{"kind":"waits","time":NaN}'])
+@pytest.mark.parametrize("damage", ["\0\0", "[]", '{"kind":"calls"}', NAN_TIME])
 def test_a_damaged_line_is_named(log, report, damage):
     lines = log.read_text().splitlines()
     log.write_text("\n".join([*lines[:4], damage, *lines[4:]]))
@@ -97,6 +98,7 @@ def test_bad_input_gets_one_line(log, report):
     assert log.read_text() == text
     for content, message in [
         (text.replace('"version":1', '"version":2'), "format version 2"),
+        (re.sub(r'"started":[0-9.]+', '"started":NaN', text), "expected seconds since 1970"),
         (text + text, "a second log starts"),
         (text.splitlines()[0], "before any group had started"),
         (text + "x" * 2**24, "over 16,777,216 characters"),
