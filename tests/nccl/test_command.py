@@ -2,6 +2,7 @@ import pytest
 
 from dynamiccl.cli import main
 from dynamiccl.network.scenario import load_scenario
+from dynamiccl.simulation import simulate
 from dynamiccl.tuning.profile import GroupProfile, Learned, Profile, save_profile
 from tests.nccl.caller import DEFAULT, Communicator
 from tests.nccl.samples import FOOTER, SHARED, log, needs_shared
@@ -148,3 +149,10 @@ def test_published_logs():
     fastest = {load: min((row[-1], arm) for arm, row in rows.items()) for load, rows in seconds.items()}
     assert (fastest["idle"], fastest["high"]) == ((0.0130607, "ring"), (0.0234157, "tree"))
     assert seconds["high"]["stock"][-1] == 0.0248971
+
+
+@needs_shared
+def test_tuning_the_published_logs_costs_under_two_percent_at_128_mib():
+    main(["nccl", "import", str(SHARED / "l40s-4gpu"), "-o", "replay.toml"])
+    results = simulate("replay.toml", "adaptive", runs=2)
+    assert results.seconds(results.policies[0]) < 1.02 * results.seconds(results.stock)
