@@ -192,7 +192,7 @@ def _savings(history: History) -> str:
         "from stock's occasional measurements, and counts time that overlapped with compute."
     )
     if uncompared:
-        text += f" It leaves out {size_text(uncompared)} sent while there was no measurement to compare."
+        text += f" It leaves out {size_text(uncompared)} sent while stock had no valid measurement."
     return text
 
 

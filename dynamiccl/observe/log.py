@@ -44,9 +44,9 @@ class LogWriter:
         self._thread = threading.Thread(target=self._run, name="dynamiccl-log", daemon=True)
         self._thread.start()
 
-    def add(self, event: events.Event) -> None:
+    def add(self, event: events.Event, stock_stale: bool) -> None:
         self._raise_failure()
-        record = _record(event)
+        record = _record(event, stock_stale)
         key = _key(record)
         with self._lock:
             if self._closed:
@@ -127,9 +127,9 @@ class LogWriter:
             raise failure
 
 
-def _record(event: events.Event) -> Any:
+def _record(event: events.Event, stock_stale: bool) -> Any:
     if isinstance(event, events.Measured):
-        return records.Calls.of(event)
+        return records.Calls.of(event, stock_stale)
     if isinstance(event, events.Round):
         return records.Waits.of(event)
     return _PLAIN[type(event)](**vars(event))

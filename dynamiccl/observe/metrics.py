@@ -25,7 +25,7 @@ HELP = {
     "exploration_seconds_total": "Time lost to not running the best arm.",
     "switches_total": "Times that the best arm changed.",
     "changes_total": "Times that an arm's throughput moved by more than noise explains.",
-    "speedup_ratio": "The current arm's throughput over stock's. Absent until both are measured.",
+    "speedup_ratio": "The current arm's throughput over stock's. Absent without a valid measurement.",
     "stock_age_seconds": "From stock's last measurement to the group's latest event.",
     "link_bandwidth_bytes_per_second": "A link's payload rate at the last probe.",
     "link_latency_seconds": "One-way latency at the last probe.",

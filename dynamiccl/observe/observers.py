@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dynamiccl.observe.log import LogWriter
+from dynamiccl.observe.staleness import Staleness
 from dynamiccl.observe.summary import summarize
 from dynamiccl.observe.tally import Tally
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Event
+from dynamiccl.tuning.events import Event, Measured
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -30,6 +31,7 @@ class Observers:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._tally = Tally()
+        self._staleness = Staleness()
         self._log = LogWriter(Path(options.log), rank) if options.log else None
         self._outputs = ExitStack()
         if registry is not None or options.metrics_port or options.metrics_textfile:
@@ -41,9 +43,10 @@ class Observers:
 
     def __call__(self, event: Event) -> None:
         with self._lock:
-            self._tally.add(event)
+            stock_stale = isinstance(event, Measured) and self._staleness.check(event)
+            self._tally.add(event, stock_stale)
         if self._log:
-            self._log.add(event)
+            self._log.add(event, stock_stale)
 
     def summary(self) -> str:
         """A few lines on the network and the arms in use. Empty if there were no events."""

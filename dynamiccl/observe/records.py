@@ -9,7 +9,7 @@ from dynamiccl.tuning.events import Measured, Round
 
 FORMAT = "dynamiccl-log"
 VERSION = 1
-STOCK = "stock"
+STOCK = "stock"  # Not imported from plans, which would load numpy.
 
 
 @dataclass
@@ -65,18 +65,21 @@ class Calls:
     """The bytes over the arm's estimate. Durations would count overlapping calls twice."""
     saved_seconds: float
     uncompared_nbytes: int
-    """Left out of `saved_seconds`, because stock or the arm had not been measured."""
+    """Left out of `saved_seconds`, because stock or the arm had no measurement to go by."""
     exploration_seconds: float
     best: str
     best_throughput: float | None
     stock_throughput: float | None
+    stock_stale: bool
+    """The network has moved since stock was measured."""
     kind: Literal["calls"] = "calls"
 
     @classmethod
-    def of(cls, event: Measured) -> Self:
+    def of(cls, event: Measured, stock_stale: bool) -> Self:
         own = event.estimates.get(event.arm)
         stock = None if event.stock_time is None else event.estimates.get(STOCK)
         seconds = event.nbytes / own if own else 0.0
+        saved_seconds = event.nbytes / stock - seconds if own and stock and not stock_stale else None
         return cls(
             event.time,
             event.group,
@@ -86,12 +89,13 @@ class Calls:
             event.calls,
             event.nbytes,
             seconds,
-            event.nbytes / stock - seconds if own and stock else 0.0,
-            0 if (own and stock) or event.arm == STOCK else event.nbytes,
+            saved_seconds or 0.0,
+            event.nbytes if saved_seconds is None and event.arm != STOCK else 0,
             event.exploration_seconds,
             event.best,
             event.estimates.get(event.best) or None,
             stock or None,
+            stock_stale,
         )
 
     def absorb(self, earlier: Self) -> None:
@@ -104,7 +108,7 @@ class Calls:
 
     @property
     def speedup(self) -> float | None:
-        if self.best_throughput and self.stock_throughput:
+        if self.best_throughput and self.stock_throughput and not self.stock_stale:
             return self.best_throughput / self.stock_throughput
         return None
 

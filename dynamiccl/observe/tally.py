@@ -39,8 +39,8 @@ class Workload:
     duration_counts: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BOUNDS_SECONDS) + 1))
     duration_seconds: float = 0.0
 
-    def add(self, event: Measured) -> None:
-        total = Calls.of(event)
+    def add(self, event: Measured, stock_stale: bool) -> None:
+        total = Calls.of(event, stock_stale)
         if self.total:
             total.absorb(self.total)
         self.latest, self.total = event, total
@@ -59,7 +59,7 @@ class Tally:
         self.workloads: dict[tuple[str, str, str], Workload] = {}
         """By group, collective and size. Past the limits, calls are counted under `OTHER`."""
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, stock_stale: bool) -> None:
         # A group past the limit gets a record that is thrown away.
         group = self.groups.get(event.group) or Group()
         if len(self.groups) < MAX_GROUPS:
@@ -67,7 +67,7 @@ class Tally:
         group.time = event.time
         match event:
             case Measured():
-                self._workload(event).add(event)
+                self._workload(event).add(event, stock_stale)
             case Round():
                 waits = Waits.of(event)
                 if group.waits:

@@ -51,9 +51,10 @@ def arm_text(calls: Calls) -> str:
         return own
     if not calls.stock_throughput:
         return f"{own}; stock was not measured"
-    return f"{own}; stock {rate_text(calls.stock_throughput)}" + (
-        f" ({calls.speedup:.2f}x)" if calls.speedup else ""
-    )
+    both = f"{own}; stock {rate_text(calls.stock_throughput)}"
+    if calls.stock_stale:
+        return f"{both}, measured before throughput changed"
+    return f"{both} ({calls.speedup:.2f}x)" if calls.speedup else both
 
 
 def printable(line: str) -> str:

@@ -103,6 +103,7 @@ def test_suspension(diagnosis):
     [
         (list(job(10)), "saved about 14.5 s against stock, after 500 ms of probing"),
         (list(job(10, rate=lambda step: SIZE / 2)), "cost about 20.5 s"),
+        ([started(), measured(1), measured(2, rate=SIZE * 40)], "saved about 1.50 s"),
         ([started(mode="observe"), measured(1, "stock")], "Only stock ran"),
         ([started(), measured(1, stock_time=None)], "Stock was not measured"),
         ([started(), measured(1, stock_time=None), measured(2)], "It leaves out 16 MiB"),

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from dynamiccl.tuning.events import Probed, Suspended
-from tests.observe.jobs import SLOW, job, measured, network, observe, started
+from tests.observe.jobs import SIZE, SLOW, job, measured, network, observe, started
 
 
 def test_names_the_network_the_arm_and_stock():
@@ -21,6 +21,13 @@ def test_says_what_was_not_measured():
     assert summary.endswith("hier:256k at 8.00 Mbit/s; stock was not measured")
     assert observe([started(), measured(1, "stock", estimates={})]).summary().endswith("stock, not timed")
     assert observe([]).summary() == ""
+
+
+def test_no_speedup_is_claimed_over_stock_on_an_earlier_network():
+    events = [started(), measured(1, rate=SIZE), measured(2, rate=10 * SIZE)]
+    assert observe(events).summary().endswith("stock 67.1 Mbit/s, measured before throughput changed")
+    assert observe([*events, measured(3, rate=10 * SIZE, stock_time=3)]).summary().endswith("(10.00x)")
+    assert observe([*events[:2], measured(2, "better", rate=10 * SIZE)]).summary().endswith("(10.00x)")
 
 
 def test_one_host_has_no_link_rates():
