@@ -17,6 +17,7 @@ KEPT_PLANNERS = 4
 
 class NetworkWorld(World):
     def __init__(self, scenario: Scenario, start: Topology) -> None:
+        """`start` is the network before any drift."""
         super().__init__(scenario)
         self.topologies = [scenario.drifted(start, moment) for moment in self.moments]
         self.hosts = tuple(start.host_names[host] for host in start.host_of_rank)

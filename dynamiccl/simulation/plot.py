@@ -20,7 +20,7 @@ HEADROOM = 1.5
 
 def save_plot(results: Results, path: str | os.PathLike[str]) -> None:
     """The file's suffix picks the format, as in matplotlib."""
-    policies = sorted(results.policies, key=lambda outcome: outcome.regret_seconds)[:MOST_POLICIES]
+    policies = results.ranked[:MOST_POLICIES]
     lines = [(outcome, {"color": f"C{number}"}) for number, outcome in enumerate(policies)]
     lines += [
         (results.stock, {"color": "0.55", "linestyle": "-."}),
@@ -68,7 +68,9 @@ def _draw_arms(axes: Axes, policies: list[Outcome]) -> None:
         for row in np.unique(chosen):
             spells = np.column_stack([starts + 0.5, lengths])[chosen[starts] == row].tolist()
             # The edge keeps a single step visible in a long run.
-            axes.broken_barh(spells, (row - 0.4 + number * lane, lane), color=f"C{number}", lw=0.3)
+            axes.broken_barh(
+                spells, (row - 0.4 + number * lane, lane), color=f"C{number}", lw=0.4, snap=False
+            )
     axes.set_yticks(range(len(names)), [printable(name) for name in names])
     axes.hlines(np.arange(len(names) - 1) + 0.5, 0, len(chosen), color="0.9", lw=0.8)
     axes.set(title="Arm of each step's largest call, in the first run", ylim=(len(names) - 0.5, -0.5))

@@ -86,6 +86,11 @@ class Results:
         return self.seconds(self.stock) / self.seconds(outcome)
 
     @property
+    def ranked(self) -> list[Outcome]:
+        """The policies, least regret first."""
+        return sorted(self.policies, key=lambda outcome: outcome.regret_seconds)
+
+    @property
     def recommended(self) -> Outcome:
         """The default policy, unless another policy or stock clearly did better."""
         best = min([*self.policies, self.stock], key=lambda outcome: outcome.regret_seconds)

@@ -22,8 +22,7 @@ def print_results(results: Results) -> None:
 
     numbers = [Column(title, justify="right") for title in ("job time", "± 95%", "vs stock", "regret")]
     times = Table(Column("policy", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
-    ranked = sorted(results.policies, key=lambda outcome: outcome.regret_seconds)
-    for outcome in results.stock, *ranked, results.best_fixed, results.oracle:
+    for outcome in results.stock, *results.ranked, results.best_fixed, results.oracle:
         margin, regret = outcome.margin_seconds, outcome.regret_seconds
         fixed = f" ({few_text(list(outcome.arms), 2)})" if outcome is results.best_fixed else ""
         times.add_row(
@@ -38,7 +37,7 @@ def print_results(results: Results) -> None:
     split = Table(
         Column("policy", overflow="fold"), "regret by arm (calls)", box=box.SIMPLE_HEAD, pad_edge=False
     )
-    for outcome in ranked:
+    for outcome in results.ranked:
         split.add_row(printable(outcome.name), printable(_split_text(outcome)))
     console.print(split)
     console.print(printable(_verdict(results)), soft_wrap=True)

@@ -20,7 +20,8 @@ def make_world(source: Source | None, profile: str | os.PathLike[str] | None) ->
     scenario = load_scenario(DEFAULT_SCENARIO if source is None else source)
     if scenario.replay:
         return ReplayWorld(scenario, scenario.replay)
-    return NetworkWorld(scenario, scenario.topology())
+    assert scenario.network
+    return NetworkWorld(scenario, scenario.network.topology())
 
 
 def _measured(source: Source | None, path: Path) -> World:
