@@ -76,7 +76,7 @@ class Options:
         known = {option.name: option for option in fields(cls)}
         if unknown := sorted(keywords.keys() - known.keys()):
             raise InputError(f"unknown option {unknown[0]!r}; the options are {', '.join(known)}")
-        values = {}
+        values: dict[str, Any] = {}
         for name, option in known.items():
             source, value = name, keywords.get(name)
             if value is None:

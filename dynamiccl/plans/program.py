@@ -33,7 +33,7 @@ class Program:
     sends: dict[int, list[Transfer]]
     receipts: dict[int, list[Transfer]]
     chunks: int
-    largest_nbytes: int
+    transfers: int
 
 
 def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program:
@@ -43,7 +43,7 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
     reducing, sharing = plan.collective in REDUCING, plan.collective in SHARING
     top_level = int(trees.heights.max()) if reducing else 0
     timed: list[tuple[tuple[int, int, int], bool, int, Transfer]] = []
-    chunk = largest = 0
+    chunk = 0
 
     for row, (first, last) in enumerate(pairwise(count * share // shares[-1] for share in shares)):
         parent, depth = int(trees.parents[row, rank]), int(trees.depths[row, rank])
@@ -71,13 +71,12 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
             start, stop = (
                 (first + (last - first) * edge // pieces) * itemsize for edge in (piece, piece + 1)
             )
-            largest = max(largest, stop - start)
             for level, is_send, peer, turn, combine, final in steps:
                 clock = (piece + level, -level, row) if plan.interleaved else (level, piece, row)
                 timed.append((clock, is_send, peer, Transfer(start, stop, chunk, turn, combine, final)))
             chunk += 1
 
-    program = Program({}, {}, chunk, largest)
+    program = Program({}, {}, chunk, len(timed))
     for _, is_send, peer, transfer in sorted(timed):
         (program.sends if is_send else program.receipts).setdefault(peer, []).append(transfer)
     return program

@@ -21,7 +21,7 @@ class Menu(Protocol):
     """A source of arms, such as a `Planner`."""
 
     def arms(self, collective: str, nbytes: int) -> dict[str, float]:
-        """Stock and every other arm, with the predicted seconds of each, or 0 for all if there is no model."""
+        """Stock and every other arm, with the predicted seconds of each, or 0 for all with no model."""
 
 
 def shortlist(predicted_seconds: Mapping[str, float]) -> dict[str, float]:

@@ -268,9 +268,10 @@ class Tuner:
         )
 
     def _judge_pace(self, report: Report) -> None:
-        """An epoch runs from the start of its window to the start of the next, so it is known a round late."""
+        """An epoch runs from the start of its window to that of the next, so it is known a round late."""
         epoch, current = self._previous, self._current
-        current.opened, current.nbytes = report.window[0].start, sum(call.nbytes for call in report.window)
+        current.opened = report.window[0].start if report.window else None
+        current.nbytes = sum(call.nbytes for call in report.window)
         if epoch.opened is None or current.opened is None or current.opened <= epoch.opened:
             return
         seconds = current.opened - epoch.opened

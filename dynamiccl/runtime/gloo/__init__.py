@@ -1,0 +1,1 @@
+"""Tunes Gloo groups, by running plans over links of our own."""

@@ -1,0 +1,76 @@
+"""A link from this rank to every other."""
+
+import os
+import secrets
+import socket
+from collections import Counter
+
+from dynamiccl.runtime import sockets
+from dynamiccl.runtime.clocks import machine
+from dynamiccl.runtime.gloo.links import SLOTS, Link, MemoryLink, SocketLink
+
+LARGEST_CHUNK_NBYTES = 1 << 20
+SHARED_NBYTES = 24 << 20
+"""The most that one rank maps, up to 48 ranks on a host."""
+SMALLEST_SLOT_NBYTES = 64 << 10
+
+
+class Mesh:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.links: dict[int, Link] = {}
+        self.chunk_nbytes = LARGEST_CHUNK_NBYTES
+        """The largest chunk that every link of the group carries."""
+        self._door: sockets.Door | None = None
+
+    def listen(self, share_memory: bool) -> dict:
+        """Returns this rank's card, which the others need to connect."""
+        self.close()
+        token, listeners = secrets.token_hex(16), [sockets.listen()]
+        card = {"token": token, "address": listeners[0].getsockname(), "host": token}
+        if share_memory:
+            # An abstract name leaves no file, and is seen only within this network namespace.
+            listeners.append(socket.socket(socket.AF_UNIX))
+            listeners[1].bind(name := f"\0dynamiccl-{secrets.token_hex(16)}")
+            listeners[1].listen(socket.SOMAXCONN)
+            card |= {"unix": name, "host": f"{machine('net')} {socket.gethostname()} {os.getuid()}"}
+        self._door = sockets.Door(listeners, token)
+        return card
+
+    def connect(self, cards: list[dict]) -> None:
+        """Calls every lower rank, then waits for the higher ones."""
+        assert self._door is not None
+        crowd = max(Counter(card["host"] for card in cards).values())
+        while crowd > 1 and self.chunk_nbytes > max(
+            SMALLEST_SLOT_NBYTES, SHARED_NBYTES // (2 * SLOTS * (crowd - 1))
+        ):
+            self.chunk_nbytes //= 2
+        try:
+            for peer, card in enumerate(cards[: self.rank]):
+                address = card["unix" if card["host"] == cards[self.rank]["host"] else "address"]
+                self._add(peer, sockets.connect(address, card["token"], self.rank))
+            if not self._door.wait(range(self.rank + 1, len(cards)), sockets.CONNECT_SECONDS):
+                raise TimeoutError("a peer did not connect")
+            for peer, connection in self._door.peers.items():
+                self._add(peer, connection)
+        finally:
+            self._door.close()
+
+    def sever(self) -> None:
+        for link in list(self.links.values()):
+            link.sever()
+
+    def close(self) -> None:
+        links, self.links, self.chunk_nbytes = self.links, {}, LARGEST_CHUNK_NBYTES
+        for link in links.values():
+            link.close()
+        if self._door:
+            self._door.close()
+            for connection in self._door.peers.values():
+                connection.close()
+
+    def _add(self, peer: int, connection: socket.socket) -> None:
+        if connection.family == socket.AF_UNIX:
+            self.links[peer] = MemoryLink(peer, connection, self.chunk_nbytes, creates=peer < self.rank)
+        else:
+            self.links[peer] = SocketLink(peer, connection)

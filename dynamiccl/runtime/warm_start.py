@@ -1,0 +1,67 @@
+"""Reads the profile when a job starts and keeps it up to date, without ever losing what the file held."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dynamiccl.errors import InputError
+from dynamiccl.tuning.profile import GroupProfile, Profile, load_profile, save_profile
+
+# A job that is killed runs no exit handler, so the file is also written as it goes: soon, then seldom.
+FIRST_SAVE_SECONDS, LONGEST_GAP_SECONDS = 5.0, 300.0
+
+logger = logging.getLogger("dynamiccl")
+
+
+class WarmStart:
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+        self._groups: dict[tuple[str, str], GroupProfile] = {}
+        self._lock = threading.Lock()
+        self._started = time.monotonic()
+        self._due: dict[str, float] = {}
+        self._unsaved = False
+        try:
+            if path and Path(path).exists():
+                self._groups = {(each.group, each.backend): each for each in load_profile(path).groups}
+        except (InputError, OSError) as error:
+            self._ignore(str(error))
+
+    def lookup(self, group: str, backend: str, hosts: tuple[str, ...]) -> GroupProfile | None:
+        stored = self._groups.get((group, backend))
+        if stored and stored.hosts != hosts:
+            self._ignore(f"{self._path} is from another cluster, or another placement of ranks on it")
+            return None
+        return stored
+
+    def keep(self, profile: GroupProfile) -> None:
+        with self._lock:
+            stored = self._groups.get((profile.group, profile.backend))
+            # A job that ended before it had a map has nothing to add to one that had.
+            if self._path and not (stored and stored.topology and not profile.topology):
+                self._groups[profile.group, profile.backend] = profile
+                self._unsaved = True
+
+    def offer(self, group: str, profile: Callable[[], GroupProfile]) -> None:
+        """Saves the group's profile if it is time to."""
+        age_seconds = time.monotonic() - self._started
+        if self._path and age_seconds > self._due.get(group, FIRST_SAVE_SECONDS):
+            self._due[group] = age_seconds + min(age_seconds, LONGEST_GAP_SECONDS)
+            self.keep(profile())
+            self.save()
+
+    def save(self) -> None:
+        with self._lock:
+            try:
+                if self._path and self._unsaved:
+                    save_profile(Profile(list(self._groups.values())), self._path)
+                    self._unsaved = False
+            except OSError as error:
+                logger.warning("dynamiccl: cannot save the profile %s: %s", self._path, error)
+                self._path = None
+
+    def _ignore(self, reason: str) -> None:
+        logger.warning("dynamiccl: ignoring the profile and leaving it as it is: %s", reason)
+        self._path, self._groups = None, {}
