@@ -11,23 +11,24 @@ from dynamiccl.bandit.ledger import Ledger
 from dynamiccl.bandit.policy import Policy
 from dynamiccl.bandit.tracker import DEAD, PRIOR_ERROR, Belief, Tracker
 
-# Worth and cost are in steps of the fastest arm. The constants were fitted on simulated worlds, and
-# halving or doubling any one of them matters little.
+# Worth and cost are in steps of the fastest arm. The constants were fitted on simulated worlds.
 LEAST_COST = 0.01
 DEAD_COST = 20.0
 
-DOUBT_WORTH = 12.0
-DOUBT_GROWTH = 3e-6
-LARGEST_DOUBT = 0.01
+DOUBT_WORTH = 10.0
+DOUBT_GROWTH = 6e-6
+LARGEST_DOUBT = 0.007
 
-RECOVERY_RATE = 0.12
-RECOVERY_STEPS = 400
-RECOVERY_MARGIN = 0.04
+RECOVERY_RATE = 0.11
+RECOVERY_STEPS = 200
+RECOVERY_MARGIN = 0.03
+SHORTEST_CYCLE_STEPS = 30
 
-SILENT_RATE = 5e-4
-RELIEF_STEPS = 300
+SILENT_RATE = 1.1e-3
+RELIEF_STEPS = 500
 
 LONGEST_PLAN_STEPS = 8
+LONGEST_REST_STEPS = 40
 
 
 class Adaptive(Policy):
@@ -39,6 +40,8 @@ class Adaptive(Policy):
         self.selections = 0
         # Weighing every arm is the slow part, so the leader is kept for a few steps unless there is news.
         self.leader, self.to_beat, self.plan_until = 0, DEAD, 0
+        # Nor is an arm that is far from worth a look weighed again soon, while churn and the lead hold still.
+        self.rest_until, self.rested_churn, self.rested_lead = [0.0] * len(ledger.priors), 0.0, 0.0
         # For each arm whose probe has had no answer: the selections at which it was first and last asked.
         self.asked: list[list[int] | None] = [None] * len(ledger.priors)
         self.lag = 0.0
@@ -63,6 +66,7 @@ class Adaptive(Policy):
         if asked := self.asked[arm]:
             self.lag += 0.3 * (self.selections - asked[1] - self.lag)
             self.asked[arm] = None
+        self.rest_until[arm] = 0.0
         tracker = self.tracker
         if tracker.observe(tracker.beliefs[arm], reward, self.to_beat) or arm != self.leader:
             self.plan_until = 0
@@ -87,26 +91,39 @@ class Adaptive(Policy):
 
     def _probe(self, among: Sequence[int], levels: list[float]) -> int | None:
         """The arm most worth a look, if any is."""
-        beliefs, lead = self.tracker.beliefs, levels[self.leader]
+        tracker, lead = self.tracker, levels[self.leader]
         if lead == inf:
             return min(among, key=lambda arm: (self.asked[arm] or [0])[-1])
+        if tracker.churn != self.rested_churn or abs(lead - self.rested_lead) > RECOVERY_MARGIN:
+            self.rest_until, self.rested_churn, self.rested_lead = [0.0] * len(levels), tracker.churn, lead
+        beliefs, clock, rest_until = tracker.beliefs, tracker.clock, self.rest_until
         # Until the leader is measured, and while it may be changing, nothing can be compared with it.
         settled = beliefs[self.leader].measured and beliefs[self.leader].outlier is None
+        # Routine looks take the same share of time however many arms there are. The share falls, to a limit,
+        # as the job ages and as changes prompt looks of their own.
+        silent_rate = SILENT_RATE / len(beliefs) ** 2 / (1 + min(clock / 2500 + tracker.churn * 0.7, 3.5))
         probe, highest = None, 1.0
         for arm in among:
-            if arm == self.leader or ((asked := self.asked[arm]) and self._awaited(*asked)):
+            if clock < rest_until[arm] or arm == self.leader:
+                continue
+            if (asked := self.asked[arm]) and self._awaited(*asked):
                 continue
             if levels[arm] == inf:
                 return arm
-            if settled and (merit := self._merit(beliefs[arm], levels[arm] - lead, lead)) > highest:
+            if not settled:
+                continue
+            merit = self._merit(beliefs[arm], levels[arm] - lead, lead, silent_rate)
+            if merit > highest:
                 probe, highest = arm, merit
+            elif merit < 0.5:
+                rest_until[arm] = clock + min(LONGEST_REST_STEPS, (clock - beliefs[arm].seen) * (0.5 - merit))
         return probe
 
     def _awaited(self, first: int, last: int) -> bool:
         """Whether an answer may still come. The wait doubles each time that none does."""
         return self.selections - last <= 3 + 2 * self.lag + last - first
 
-    def _merit(self, belief: Belief, gap: float, lead: float) -> float:
+    def _merit(self, belief: Belief, gap: float, lead: float, silent_rate: float) -> float:
         """The worth of a look at an arm that seems `gap` slower than the leader, over its cost."""
         tracker = self.tracker
         age, churn = tracker.clock - belief.seen, tracker.churn - belief.churn
@@ -117,18 +134,23 @@ class Adaptive(Policy):
         if doubt > LARGEST_DOUBT:
             doubt = LARGEST_DOUBT
         doubt += belief.variance * noise if belief.measured else PRIOR_ERROR**2
-        shift = doubt / sqrt(doubt + 0.7 * noise)
-        worth = DOUBT_WORTH * shift * exp(-3 * gap / shift)
+        shift = doubt / sqrt(doubt + 0.5 * noise)
+        worth = DOUBT_WORTH * shift * exp(-2.6 * gap / shift)
 
         # It may have recovered: likelier if the network has changed, less so the longer it has been slow.
         if (gain := lead + RECOVERY_MARGIN - belief.floor) > 0 and belief.measured:
-            odds = RECOVERY_RATE * age / (RECOVERY_STEPS + tracker.clock - belief.at_floor) + 3 * churn
-            worth += (gain if gain < 2 else 2) * odds / (1 + odds) * (9 + 3 * age)
+            away = tracker.clock - belief.at_floor
+            odds = RECOVERY_RATE * age / (RECOVERY_STEPS + away)
+            if belief.absence > SHORTEST_CYCLE_STEPS and away < 1.6 * belief.absence:
+                # Load that came and went is likely to last about as long again.
+                odds *= 0.2 if away < 0.8 * belief.absence else 4.5
+            odds += 4 * churn
+            worth += (gain if gain < 2 else 2) * odds / (1 + odds) * (12 + 1.5 * age)
 
         # It may have improved unseen. The chance and the time already lost both grow with age, so an arm
-        # is revisited at the square root of its cost. Dividing by the arms makes the total a fixed share.
-        idle = (age + RELIEF_STEPS * (tracker.relief - belief.relief)) / len(tracker.beliefs)
-        worth += SILENT_RATE * idle * idle * (exp(-1.3 * gap) if gap < 1 else 0.27)
+        # is revisited at the square root of its cost.
+        idle = age + RELIEF_STEPS * (tracker.relief - belief.relief)
+        worth += silent_rate * idle * idle * (exp(-1.5 * gap) if gap < 1.2 else 0.165)
 
         return worth / (exp(gap) - 1 + LEAST_COST if gap < DEAD / 2 else DEAD_COST)
 

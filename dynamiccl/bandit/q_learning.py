@@ -7,6 +7,7 @@ from dynamiccl.bandit.ledger import Ledger
 from dynamiccl.bandit.policy import ScoringPolicy
 
 RECENT_STEP = 0.25
+PEAK_TOLERANCE = 2**0.5
 
 
 class QLearning(ScoringPolicy):
@@ -25,7 +26,7 @@ class QLearning(ScoringPolicy):
         self.values = np.zeros((self.levels, *ledger.shape))
         self.visits = np.zeros(self.values.shape, int)
         self.selected_at = np.full(ledger.shape, -1)
-        self.recent = self.peak = 0.0
+        self.recent = self.peak = self.learnt_at_peak = 0.0
         self.level = 0
 
     def scores(self) -> np.ndarray:
@@ -43,6 +44,10 @@ class QLearning(ScoringPolicy):
         before = self.level if self.selected_at[arm] < 0 else self.selected_at[arm], arm
         self.recent += (RECENT_STEP if self.peak else 1) * (reward - self.recent)
         self.peak = max(self.peak, self.recent)
+        if self.peak > PEAK_TOLERANCE * self.learnt_at_peak:
+            # Levels are measured from the peak, so what was learnt describes other levels now.
+            self.learnt_at_peak = self.peak
+            self.values[:] = self.visits[:] = 0
         shortfall = 1 - self.recent / self.peak if self.peak else 0
         # Rounded, so that the unit of throughput cannot tip a value on the edge of a band.
         self.level = min(int(round(shortfall * self.levels, 9)), self.levels - 1)

@@ -14,13 +14,14 @@ LARGEST_CHANGE = 1.5  # a larger one says no more about other arms
 FIRST_NOISE = 0.1
 LEAST_NOISE = 0.002
 NOISE_MEMORY = 60
-WANDER = 2e-5  # the variance that a level gains each step; with the noise, it sets the filter's constant α
+WANDER = 3e-5  # the variance that a level gains each step; with the noise, it sets the filter's constant α
 
 OUTLIER_SIGMAS = 2.8
+LEAST_SPIKE = 0.6
 FRESH_STEPS = 50
-CALM_CHURN = 0.07
+CALM_CHURN = 0.06
 BIAS_STEP = 0.17
-BIAS_SIGMAS = 1.0
+BIAS_SIGMAS = 0.87
 
 PRIOR_ERROR = 0.32
 FLOOR_SIGMAS = 1.5
@@ -36,8 +37,9 @@ class Belief:
     bias: float = 0.0  # an EWMA of residuals, which shows changes too small to be outliers
     outlier: float | None = None  # held back until later measurements tell a spike from a change
     outliers: int = 0
-    floor: float = DEAD  # the best level it has had, and so may have again
-    at_floor: int = 0
+    floor: float = 2 * DEAD  # the best level it has had, and so may have again
+    at_floor: int = 0  # the clock when it was last there
+    absence: int = 0  # how long it stayed away the time before
     # The tracker's clock, churn and relief when the arm was last measured.
     seen: int = 0
     churn: float = 0.0
@@ -93,6 +95,9 @@ class Tracker:
             # A normal variable's deviation is 1.25 times its mean absolute value.
             self._learn_noise(1.25 * min(abs(error), limit) / spread)
 
+        if belief.outlier is not None and (belief.outlier > level) == (error > 0):
+            # A second measurement on the same side needs to be less extreme.
+            limit *= 0.6
         if abs(error) <= limit:
             change = self._filter(belief, level, error, WANDER * age + churn)
             news = change != 0 or belief.outlier is not None
@@ -117,13 +122,12 @@ class Tracker:
         prior = belief.level
         belief.level, belief.measured = sample, True
         self._settle(belief, 0, False)
-        belief.at_floor = self.clock
         if prior is None or DEAD in (prior, sample):
             return
         miss = sample - prior - self.prior_offset
         self.priors_checked += 1
         self.prior_offset += miss / (self.priors_checked + 2)
-        # A spike or a passing load may have spoilt this measurement, so the prior keeps some say in the floor.
+        # A spike or a passing load may have spoilt this measurement, so the prior has a say in the floor.
         belief.floor -= 0.7 * max(miss, 0.0)
         if miss > 2 * PRIOR_ERROR:
             belief.churn -= PRIOR_ERROR**2
@@ -149,8 +153,8 @@ class Tracker:
         held = belief.outlier
         if held is None or (held > level) != (sample > level):
             return None
-        # Two spikes in a row are common enough, but they seldom agree.
-        if sample < level or abs(sample - held) < self.noise + 0.02:
+        # Two spikes in a row are common enough, but they are large and seldom agree.
+        if max(sample, held) < level + LEAST_SPIKE or abs(sample - held) < 0.3 * self.noise + 0.02:
             return (sample + held) / 2
         return min(sample, held) if belief.outliers >= 2 else None
 
@@ -162,6 +166,8 @@ class Tracker:
         # The margin keeps a lucky measurement from setting the floor.
         above = level + FLOOR_SIGMAS * self.noise * sqrt(belief.variance) - belief.floor
         if above < FLOOR_BAND:
+            if belief.at_floor < belief.seen:
+                belief.absence = self.clock - belief.at_floor
             belief.at_floor = self.clock
         belief.floor += above if above < 0 else min(above, LARGEST_CHANGE) * min(1.0, FLOOR_FADE * age)
         belief.outlier, belief.outliers = None, 0
