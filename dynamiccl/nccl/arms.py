@@ -13,7 +13,7 @@ PROTOCOLS = ("ll", "ll128", "simple")
 
 MOST_CHANNELS = 64
 # NCCL would take any count for these on trust, even one above the channels that it has.
-_OWN_CHANNELS = ("collnet_direct", "collnet_chain", "nvls")
+OWN_CHANNELS = ("collnet_direct", "collnet_chain", "nvls")
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Arm:
             raise InputError(f"arm {self.name!r}: the protocols are {', '.join(PROTOCOLS)}")
         if not 0 <= self.channels <= MOST_CHANNELS:
             raise InputError(f"arm {self.name!r}: NCCL has at most {MOST_CHANNELS} channels")
-        if self.channels and self.algorithm in _OWN_CHANNELS:
+        if self.channels and self.algorithm in OWN_CHANNELS:
             raise InputError(f"arm {self.name!r}: {self.algorithm} takes no channel count")
 
     @property

@@ -1,0 +1,1 @@
+"""Observes and tunes NCCL groups, through the plugin in `dynamiccl.nccl`."""

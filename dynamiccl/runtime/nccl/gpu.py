@@ -1,0 +1,92 @@
+"""All that needs a GPU, and the private interfaces of torch that only NCCL needs."""
+
+import ctypes
+import threading
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from dynamiccl.runtime import torch_api
+from dynamiccl.runtime.torch_api import Boxed
+
+_CAPTURE_MODE_THREAD_LOCAL = 1
+
+
+class _OpenGroups(threading.local):
+    depth = 0
+
+
+_open_groups = _OpenGroups()
+
+
+def is_nccl(backend: Any) -> bool:
+    """ROCm's builds have a class of the same name, for a different library."""
+    return bool(torch.version.cuda) and isinstance(backend, getattr(dist, "ProcessGroupNCCL", ()))
+
+
+@cache
+def follow_groups() -> None:
+    """Notes when torch opens one of NCCL's groups, which holds back the calls of the whole thread."""
+
+    def patch(owner: Any, name: str, step: int) -> None:
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def method(*args: Any, **keywords: Any) -> Any:
+            result = original(*args, **keywords)
+            _open_groups.depth = max(0, _open_groups.depth + step)
+            return result
+
+        setattr(owner, name, method)
+
+    nccl = getattr(dist, "ProcessGroupNCCL", None)
+    for owner, start, end in (
+        (dist.ProcessGroup, "_start_coalescing", "_end_coalescing"),
+        (nccl, "_group_start", "_group_end"),
+        (nccl, "_start_time_estimate", "_end_time_estimate"),
+    ):
+        if hasattr(owner, start):
+            patch(owner, start, 1)
+            patch(owner, end, -1)
+
+
+def in_open_group() -> bool:
+    return _open_groups.depth > 0
+
+
+def capturing(device: torch.device) -> bool:
+    with torch.cuda.device(device.index):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def record_event(device: torch.device) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(torch.cuda.current_stream(device))
+    return event
+
+
+def time_works(group: Boxed) -> None:
+    """From here on, torch puts a pair of events around each call on its own stream for NCCL."""
+    torch_api.unbox_group(group)._enable_collectives_timing()
+
+
+def work_seconds(boxed: Boxed) -> float | None:
+    """None until the call has ended. `Work.wait` would hand its tensors back to the allocator."""
+    work: Any = torch_api.unbox_work(boxed)
+    return work._get_duration() / 1000 if work.is_completed() else None
+
+
+def prepare_reader(device: torch.device) -> None:
+    """Lets this thread query events without making a context on GPU 0 or spoiling another's capture."""
+    torch.cuda.set_device(device)
+    if code := _driver().cuThreadExchangeStreamCaptureMode(
+        ctypes.byref(ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL))
+    ):
+        raise RuntimeError(f"CUDA driver error {code} on setting the capture mode")
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
