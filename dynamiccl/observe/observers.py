@@ -11,7 +11,7 @@ from dynamiccl.observe.staleness import Staleness
 from dynamiccl.observe.summary import summarize
 from dynamiccl.observe.tally import Tally
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Event, Measured
+from dynamiccl.tuning.events import Event, Measured, Round
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -42,6 +42,8 @@ class Observers:
             self._outputs.callback(self._log.close)
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, Round) and not event.waits:  # A group's last round measures none.
+            return
         with self._lock:
             stock_stale = isinstance(event, Measured) and self._staleness.check(event)
             self._tally.add(event, stock_stale)

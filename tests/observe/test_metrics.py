@@ -50,7 +50,7 @@ def test_values():
     )
     events.append(measured(11, "stock", rate=SIZE, exploring=True, exploration_seconds=1.5, stock_time=11))
     events += [measured(12, stock_time=11), started()]
-    events.append(Round(15, "world", 1, (0, 0, 0.5, 0)))
+    events += [Round(15, "world", 1, (0, 0, 0.5, 0)), Round(15, "world", 1, ())]
     observe(events, registry=registry)
     for name, labels, expected in [
         ("calls_total", WORKLOAD, 24),

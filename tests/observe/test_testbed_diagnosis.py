@@ -28,7 +28,9 @@ def findings(tmp_path, report):
 def test_names_the_slow_link(findings):
     with Testbed(EVEN) as bed:
         bed.set_host_link(2, "50 Mbit/s")
-        (finding,) = findings(bed, "40")
+        finding, *others = findings(bed, "40")
+    # The host behind the link finishes late, and may then arrive late.
+    assert all(other.endswith("Its slow link may be the cause.") for other in others)
     assert finding.startswith(f"Slow link: the link to host {bed.topology.host_names[2]} carries")
 
 
