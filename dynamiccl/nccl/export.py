@@ -10,7 +10,6 @@ from statistics import geometric_mean
 
 from dynamiccl.errors import InputError
 from dynamiccl.nccl.arms import ALGORITHMS, COLLECTIVES, PROTOCOLS, Arm
-from dynamiccl.nccl.replay import measured_nodes
 from dynamiccl.network.scenario import Scenario, load_scenario
 from dynamiccl.tuning.profile import Profile, load_profile
 
@@ -75,8 +74,7 @@ def _replay_rules(scenario: Scenario, load: str | None) -> Iterator[Rule]:
         ratios = {name: [rows[name][i] / rows[replay.stock][i] for rows in tables] for name in tables[0]}
         if winner := _winner(ratios):
             arm, inferred = winner
-            collective, nodes = scenario.workload.collective, measured_nodes(scenario)
-            yield Rule(collective, below + 1, top, arm, nodes, replay.ranks, inferred)
+            yield Rule(scenario.workload.collective, below + 1, top, arm, replay.nodes, replay.ranks, inferred)
 
 
 def _winner(ratios: dict[str, list[float]]) -> tuple[Arm, bool] | None:

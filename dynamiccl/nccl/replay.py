@@ -9,7 +9,7 @@ from typing import Any
 from dynamiccl.errors import InputError
 from dynamiccl.nccl.arms import Arm
 from dynamiccl.nccl.logs import Run, read_run
-from dynamiccl.network.scenario import Scenario, load_scenario
+from dynamiccl.network.scenario import load_scenario
 from dynamiccl.network.sections import MAX_SIZES
 from dynamiccl.plans.stock import STOCK
 from dynamiccl.units import size_text
@@ -40,7 +40,7 @@ def import_logs(paths: Sequence[Path], note: Note) -> str:
     loads = sorted(seconds, key=lambda load: sum(map(sum, seconds[load].values())))
     table = {
         "version": 1,
-        "description": f"Measured by nccl-tests, nodes={first.nodes}",
+        "description": "Measured by nccl-tests",
         "workload": {
             "collective": first.collective,
             "sizes": sizes[-1:],
@@ -50,6 +50,7 @@ def import_logs(paths: Sequence[Path], note: Note) -> str:
         "drift": [{"at": f"{SECONDS_PER_LOAD * i} s", "load": load} for i, load in enumerate(loads) if i],
         "replay": {
             "ranks": first.ranks,
+            "nodes": first.nodes,
             "stock": arms[0],
             "sizes": sizes,
             "seconds": {load: seconds[load] for load in loads},
@@ -57,12 +58,6 @@ def import_logs(paths: Sequence[Path], note: Note) -> str:
     }
     load_scenario(table)
     return "\n".join(_toml(table)) + "\n"
-
-
-def measured_nodes(scenario: Scenario) -> int | None:
-    """A replay needs no node count and has no key for one, so an import leaves it in the description."""
-    found = re.search(r"\bnodes=([1-9]\d{0,5})\b", scenario.description)
-    return int(found[1]) if found else None
 
 
 def _files(paths: Sequence[Path]) -> dict[tuple[str, str], Path]:

@@ -110,6 +110,7 @@ class Replay(Section):
     """A measured table in place of a network: `seconds[load][arm]` has one entry for each of `sizes`."""
 
     ranks: Count
+    nodes: Count | None = None
     stock: Name = "default"
     sizes: Sizes
     seconds: Annotated[
@@ -123,6 +124,8 @@ class Replay(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        if self.nodes and self.nodes > self.ranks:
+            raise ValueError(f"nodes: expected at most one for each of the {self.ranks} ranks")
         if len(set(self.sizes)) != len(self.sizes):
             raise ValueError("sizes: expected each size once")
         arms = self.seconds[self.first_load].keys()
