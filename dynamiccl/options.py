@@ -18,6 +18,10 @@ def _choice(*allowed: str) -> Callable[[Any], str]:
     return parse
 
 
+def _switch(value: Any) -> str:
+    return ("off", "on")[value] if isinstance(value, bool) else _choice("on", "off")(value)
+
+
 def _alpha(value: Any) -> float:
     if not 0 < float(value) <= 1:
         raise ValueError("expected a number in (0, 1]")
@@ -55,12 +59,12 @@ class Options:
     alpha: float = _option(0.1, _alpha, "A", "the EWMA's step size (default: 0.1)", shared=True)
     shared_memory: str = _option(
         "on",
-        _choice("on", "off"),
+        _switch,
         "on|off",
         "share memory between ranks of a host (default: on)",
         shared=True,
     )
-    summary: str = _option("on", _choice("on", "off"), "on|off", "print a summary at exit (default: on)")
+    summary: str = _option("on", _switch, "on|off", "print a summary at exit (default: on)")
     profile: str | None = _option(None, _path, "FILE", "start from what this file holds, and save to it")
     log: str | None = _option(None, _path, "DIR", "record decisions and measurements here")
     stop_file: str = _option(

@@ -39,8 +39,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"dynamiccl.cli.{name}")
     parser = Parser(prog=f"dynamiccl {name}", description=COMMANDS[name])
     command.configure(parser)
+    args, unknown = parser.parse_known_args(words[1:])
+    if unknown and "passed_on" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if unknown:
+        args.passed_on = unknown
     try:
-        return command.main(parser.parse_args(words[1:])) or 0
+        return command.main(args) or 0
     except (InputError, OSError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 2

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import median, median_low
 from typing import NamedTuple
 
 from dynamiccl.network.topology import Topology
@@ -26,6 +26,7 @@ MOST_TESTS = 160
 MOST_FLOWS = 4
 CLEAR_GAP, LEAST_GAP = 3.0, 1.6
 STRAY_GAP = 2.5
+WIDE_SPREAD, NEAR_TOP = 1.8, 0.85
 
 
 def expected_tests(hosts: int) -> int:
@@ -37,8 +38,8 @@ def discover(host_of_rank: Sequence[int], host_names: Sequence[str], measure: Me
     if hosts == 1:
         # No link is in use, so any rate will do.
         return Topology(tuple(host_of_rank), (0,), tuple(host_names), (1e12,), (1e12,), 0.0, 0.0)
-    survey = _Survey(hosts, measure)
-    racks = survey.find_racks()
+    survey = _Survey(list(range(hosts)), measure)
+    racks = sorted(sorted(rack) for rack in survey.find_racks())
     rack_of = {host: number for number, rack in enumerate(racks) for host in rack}
     inside = {pair: flow for pair, flow in survey.flows.items() if rack_of[pair[0]] == rack_of[pair[1]]}
     across = [flow for pair, flow in survey.flows.items() if pair not in inside]
@@ -65,14 +66,14 @@ class _Survey:
     """Each test pairs off as many hosts as it can. That is quick, and it shows a shared uplink that is
     no slower than a host's link, which a pair alone would not."""
 
-    def __init__(self, hosts: int, measure: Measure) -> None:
+    def __init__(self, hosts: list[int], measure: Measure) -> None:
         self.hosts, self.measure = hosts, measure
         self.flows: dict[Pair, Flow] = {}
         self.fastest = 0.0
         self.rng = random.Random(0)
 
     def find_racks(self) -> list[list[int]]:
-        order = self.rng.sample(range(self.hosts), self.hosts)
+        order = self.rng.sample(self.hosts, len(self.hosts))
         opening = [pairs for pairs, _ in zip(_round_robin(order), range(OPENING_TESTS), strict=False)]
         for pairs in opening:
             self._test(pairs)
@@ -88,7 +89,20 @@ class _Survey:
                 break
             self._test(pairs)
             racks, votes = self._cluster()
-        return sorted(sorted(rack) for rack in self._with_strays_home(racks))
+        if len(racks) > 1:
+            racks = {part[0]: part for rack in racks.values() for part in self._parts(rack)}
+        return self._with_strays_home(racks)
+
+    def _parts(self, rack: list[int]) -> list[list[int]]:
+        """Beside one very slow uplink, several racks look like one. A survey of them alone tells."""
+        members = set(rack)
+        if not _threshold([flow.rate for pair, flow in self.flows.items() if members.issuperset(pair)]):
+            return [rack]
+        survey = _Survey(rack, self.measure)
+        parts = survey.find_racks()
+        for pair, flow in survey.flows.items():
+            self._keep(pair, flow)
+        return parts
 
     def uplink_rates(self, racks: list[list[int]]) -> list[float]:
         """Each rack talks to both its neighbours at once, so that its own uplink is what limits it."""
@@ -115,13 +129,16 @@ class _Survey:
 
     def _test(self, pairs: list[Pair]) -> None:
         for pair, flow in zip(map(_ordered, pairs), self.measure(pairs), strict=True):
-            self.flows[pair] = max(flow, self.flows.get(pair, flow))
-            self.fastest = max(self.fastest, flow.rate)
+            self._keep(pair, flow)
+
+    def _keep(self, pair: Pair, flow: Flow) -> None:
+        self.flows[pair] = max(flow, self.flows.get(pair, flow))
+        self.fastest = max(self.fastest, flow.rate)
 
     def _cluster(self) -> tuple[dict[int, list[int]], dict[int, dict[int, int]]]:
         """Racks, and between each two that were tested, the fast flows less the slow ones."""
         threshold = _threshold([flow.rate for flow in self.flows.values()])
-        votes: dict[int, dict[int, int]] = {host: {} for host in range(self.hosts)}
+        votes: dict[int, dict[int, int]] = {host: {} for host in self.hosts}
         slow: dict[int, set[int]] = defaultdict(set)
         fast = []
         for (a, b), flow in self.flows.items():
@@ -131,8 +148,8 @@ class _Survey:
             else:
                 slow[a].add(b)
                 slow[b].add(a)
-        racks = {host: [host] for host in range(self.hosts)}
-        rack_of = list(range(self.hosts))
+        racks = {host: [host] for host in self.hosts}
+        rack_of = {host: host for host in self.hosts}
         # Hosts that are slow to the same others go first: a lone flow over an uplink can be fast too.
         for pair in sorted(fast, key=lambda pair: -len(slow[pair[0]] & slow[pair[1]])):
             small, large = sorted((rack_of[host] for host in pair), key=lambda rack: len(racks[rack]))
@@ -167,7 +184,7 @@ class _Survey:
         for (a, b), flow in self.flows.items():
             flows_of[a].append((flow.rate, b))
             flows_of[b].append((flow.rate, a))
-        for host in range(self.hosts):
+        for host in self.hosts:
             if len(racks[rack_of[host]]) > 1:
                 continue
             rate, nearest = max(flows_of[host])
@@ -180,10 +197,15 @@ class _Survey:
 
 
 def _threshold(rates: list[float]) -> float:
-    """The least rate that counts as within a rack: above the highest clear gap, or else the widest gap."""
+    """The least rate that counts as within a rack: above the highest clear gap, or else the widest gap.
+
+    Wide uplinks that many flows share give rates of every size, and then only those near the top count.
+    """
     gaps = [(high / low, high) for high, low in pairwise(sorted(rates, reverse=True))]
     ratio, high = next((gap for gap in gaps if gap[0] >= CLEAR_GAP), max(gaps, default=(1.0, 0.0)))
-    return high if ratio >= LEAST_GAP else 0.0
+    if ratio >= LEAST_GAP:
+        return high
+    return NEAR_TOP * max(rates) if rates and max(rates) >= WIDE_SPREAD * median_low(rates) else 0.0
 
 
 def _round_robin(hosts: list[int]) -> Iterator[list[Pair]]:

@@ -1,6 +1,6 @@
 """The cap on time spent exploring and probing."""
 
-INITIAL_SECONDS = 0.1
+INITIAL_SECONDS = 0.02
 WALL_SHARE = 0.005
 SAVINGS_SHARE = 0.025
 # Quiet hours must not pay for a burst that a user would notice.

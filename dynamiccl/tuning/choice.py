@@ -14,6 +14,8 @@ MOST_PLANS, MOST_PER_FAMILY = 5, 2
 # The model is good where the wire is the limit, and rough where software is.
 HOPELESS_RATIO, HOPELESS_SECONDS = 1.25, 1e-3
 UNPROVEN_GAIN = 1.1
+# Equal arms would otherwise take turns as the best.
+LEAST_GAIN = 0.01
 UNPROVEN_RISK = 0.25
 
 
@@ -39,6 +41,12 @@ def shortlist(predicted_seconds: Mapping[str, float]) -> dict[str, float]:
     return kept
 
 
+def promising(priors: Mapping[str, float | None], stock_throughput: float) -> str:
+    """The model alone may move a job off stock, but only for a clear gain."""
+    favourite = max(priors, key=lambda arm: priors[arm] or 0, default=STOCK)
+    return favourite if (priors.get(favourite) or 0) > UNPROVEN_GAIN * stock_throughput else STOCK
+
+
 class Choice:
     """`priors` has a guess at each arm's throughput, or None. `best` is trusted until it is measured."""
 
@@ -58,7 +66,8 @@ class Choice:
 
     @property
     def settled(self) -> bool:
-        return self.best in self._recent and not self._shifts[self.best].suspected
+        in_use = {self.best, self.controller.best} & self._shifts.keys()
+        return self.best in self._recent and not any(self._shifts[arm].suspected for arm in in_use)
 
     def expect(self, arm: str, throughput: float) -> None:
         """Counts it as a shift if the arm turns out far from this."""
@@ -90,6 +99,11 @@ class Choice:
         if self.best not in self._recent:
             return self.best
         among = [arm for arm in self.controller.arms if affords_per_byte(self.loss_per_byte(arm))]
+        # The shortlisted plans are close, and the model cannot rank them, so each gets one look first.
+        if unseen := [
+            arm for arm in among if arm in self._priors and arm not in self._recent and arm != STOCK
+        ]:
+            return max(unseen, key=self._priors.__getitem__)
         if self._pending not in among:
             self._pending = self.controller.select(among)
         return self._pending
@@ -104,12 +118,11 @@ class Choice:
         return old
 
     def _rank(self) -> None:
+        now = {arm: median_low(recent) for arm, recent in self._recent.items()}
         favourite = self.controller.best
-        if favourite in self._recent:
-            self.best = favourite
-            return
-        self.best = max(self._recent, key=lambda arm: median_low(self._recent[arm]))
-        # The model alone may move a job off stock, but only for a clear gain.
-        gain = self._priors.get(favourite, 0) / median_low(self._recent[self.best])
-        if list(self._recent) == [STOCK] and gain > UNPROVEN_GAIN:
+        if list(now) == [STOCK]:
+            self.best = promising(self._priors, now[STOCK])
+        elif favourite not in now:
+            self.best = max(now, key=now.__getitem__)
+        elif now[favourite] > now.get(self.best, 0) * (1 + max(LEAST_GAIN, self._shifts[favourite].noise)):
             self.best = favourite

@@ -10,6 +10,8 @@ CONNECT_SECONDS = 0.005
 FIRST_SHARE = 0.25
 # A routine probe finds a link that recovered unused. They are this many times their cost apart.
 UNEVEN_GAP, EVEN_GAP = 100, 1000
+# And up to this many times further, while they find nothing new.
+MOST_PATIENCE = 4
 OVERDRAFT_SECONDS, OVERDRAFT_SHARE = 0.3, 0.02
 LEAST_TELLING_SIZE = 256 << 10
 UPLINK_CHANGE, HOST_CHANGE = 1.15, 1.6
@@ -22,6 +24,7 @@ class Surveyor:
         self._cost_seconds = CONNECT_SECONDS + TEST_SECONDS * expected_tests(hosts)
         self._time = 0.0
         self._doubted = False
+        self._patience = 1
 
     def due(self, now: float) -> bool:
         """Ask once a round, after the tuner has learned from the report."""
@@ -39,7 +42,7 @@ class Surveyor:
             )
         rates = self.topology.host_rates
         even = len(self.topology.uplink_rates) == 1 and max(rates) < HOST_CHANGE * min(rates)
-        gap_seconds = (EVEN_GAP if even else UNEVEN_GAP) * self._cost_seconds
+        gap_seconds = (EVEN_GAP if even else UNEVEN_GAP) * self._patience * self._cost_seconds
         return now - self._time > gap_seconds and budget.affords(self._cost_seconds)
 
     def record(self, now: float, topology: Topology, cost_seconds: float | None) -> bool:
@@ -50,8 +53,9 @@ class Surveyor:
             if self.topology is not None:  # the first is the price of starting, and is paid once
                 self._tuner.budget.spend(cost_seconds)
         if self.topology is not None and _alike(self.topology, topology):
+            self._patience = min(2 * self._patience, MOST_PATIENCE)
             return False
-        self.topology = topology
+        self.topology, self._patience = topology, 1
         return True
 
 

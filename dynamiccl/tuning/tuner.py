@@ -9,7 +9,7 @@ from dynamiccl.plans import STOCK
 from dynamiccl.plans.plan import REDUCING
 from dynamiccl.tuning import scoring
 from dynamiccl.tuning.budget import Budget
-from dynamiccl.tuning.choice import UNPROVEN_GAIN, Choice, Menu, shortlist
+from dynamiccl.tuning.choice import Choice, Menu, promising, shortlist
 from dynamiccl.tuning.events import Changed, Measured, Round, Sink, Suspended, Switched
 from dynamiccl.tuning.messages import Call, Decision, Key, Report, Span
 from dynamiccl.tuning.pace import Pace
@@ -110,7 +110,9 @@ class Tuner:
             self._account(report.time, *pair, sizes, timed[pair]) for pair, sizes in traffic.items()
         )
         self.budget.earn(report.time, saved_seconds)
-        self.sink(Round(report.time, self.group, seconds, report.waits))
+        # Waits are seen in the window alone, which is a sample of the epoch.
+        scale = 1 + len(report.tail) / max(1, len(report.window))
+        self.sink(Round(report.time, self.group, seconds, tuple(scale * wait for wait in report.waits)))
 
     def decide(self, *, no_tail: bool = False) -> Decision:
         """`no_tail` makes the next round one during which no call runs, as a probe needs."""
@@ -184,9 +186,7 @@ class Tuner:
             choice = Choice(priors, self.options, self.seed)
             choice.record(STOCK, self._stock[key].throughput)
             return choice
-        favourite = max(priors, key=lambda arm: priors[arm] or 0)
-        clear_gain = (priors[favourite] or 0) > UNPROVEN_GAIN * (priors[STOCK] or 0)
-        return Choice(priors, self.options, self.seed, favourite if clear_gain else STOCK)
+        return Choice(priors, self.options, self.seed, promising(priors, priors[STOCK] or 0))
 
     def _account(
         self, now: float, key: Key, arm: str, sizes: list[int], timed: list[tuple[int, float]]
@@ -194,13 +194,13 @@ class Tuner:
         """Learns from one key's calls on one arm, reports them, and returns the seconds they saved."""
         choice, decision = self._choices[key], self._current.decision
         usual_arm = decision.best.get(key, decision.default)
-        exploring = bool(timed) and arm != usual_arm
+        exploring = bool(timed) and arm not in (usual_arm, choice.controller.best)
         lost_seconds = 0.0
         if timed:
             # A first call pays for page faults and the like, so the slowest of several is left out.
             kept = sorted(timed, key=lambda call: call[1] / call[0])[: -1 if len(timed) > 3 else None]
             throughput = sum(nbytes for nbytes, _ in kept) / sum(seconds for _, seconds in kept)
-            if exploring and (usual := choice.throughput(usual_arm)):
+            if arm != usual_arm and (usual := choice.throughput(usual_arm)):
                 lost_seconds = max(0.0, sum(seconds - nbytes / usual for nbytes, seconds in timed))
                 self.budget.spend(lost_seconds)
             if arm == STOCK:

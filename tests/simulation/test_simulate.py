@@ -81,14 +81,7 @@ def test_a_world_is_its_scenario_at_every_step(name):
     assert world.state_of_step[0] == 0
 
 
-STAYS_ON_STOCK = pytest.mark.xfail(
-    reason="its best arm ignores priors, and probes use up the budget to explore"
-)
-
-
-@pytest.mark.parametrize(
-    "policy", [pytest.param(name, marks=[STAYS_ON_STOCK] * (name == "q-learning")) for name in POLICIES]
-)
+@pytest.mark.parametrize("policy", POLICIES)
 def test_every_policy_runs_and_gains_on_slow_uplinks(policy):
     results = simulate(shortened("two-racks", 100), policy, runs=1)
     assert results.speedup(results.policies[0]) > 2

@@ -52,9 +52,10 @@ class Network:
 
     def adopt(self, news: dict | None) -> Executor | None:
         if news:
-            topology = Topology(
-                **{name: tuple(each) if type(each) is list else each for name, each in news.items()}
-            )
+            fields: dict[str, Any] = {
+                name: tuple(each) if type(each) is list else each for name, each in news.items()
+            }
+            topology = Topology(**fields)
             self._job.share_map(self._members.ranks, topology)
             self._borrowed = self._job.shared_map(self._members.ranks)
             self._executor = Executor(Planner(topology), self.mesh)

@@ -1,0 +1,30 @@
+"""Open MPI's all-reduce, timed as `dynamiccl bench` times ours. The arguments are the sizes in bytes."""
+
+import json
+import sys
+from statistics import median
+from time import perf_counter
+
+import numpy as np
+from mpi4py import MPI
+
+SECONDS, BATCHES = 2.0, 7
+world = MPI.COMM_WORLD
+
+
+def batch(values, calls):
+    world.Barrier()
+    began = perf_counter()
+    for _ in range(calls):
+        world.Allreduce(MPI.IN_PLACE, values)
+    return world.allreduce((perf_counter() - began) / calls, MPI.MAX)
+
+
+seconds = []
+for nbytes in map(int, sys.argv[1:]):
+    values = np.full(nbytes // 4, 0, np.float32)
+    batch(values, 1)
+    calls = max(1, round(SECONDS / BATCHES / batch(values, 2)))
+    seconds.append(median(batch(values, calls) for _ in range(BATCHES)))
+if world.rank == 0:
+    print(json.dumps(seconds))

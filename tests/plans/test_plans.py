@@ -1,0 +1,151 @@
+"""Every plan, run rank by rank over links that hold nothing, gives what arithmetic gives."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dynamiccl.errors import InputError
+from dynamiccl.network.topology import Topology
+from dynamiccl.plans import COLLECTIVES, FAMILIES, STOCK, Planner, parse_arm, wire_limit_seconds
+from dynamiccl.plans.plan import SHARDED
+from dynamiccl.plans.program import compile_program
+
+SEEDED = settings(max_examples=30, derandomize=True, deadline=None, database=None)
+RATES = st.sampled_from([1e7, 3e7, 3.2e7, 5e8])
+
+
+def racked(rack_of_host, uplink_rates=None, host_rates=None):
+    hosts, racks = len(rack_of_host), max(rack_of_host) + 1
+    return Topology(
+        tuple(range(hosts)),
+        tuple(rack_of_host),
+        tuple(f"host{n}" for n in range(hosts)),
+        tuple(host_rates or [5e8] * hosts),
+        tuple(uplink_rates or [3e7] * racks),
+    )
+
+
+@st.composite
+def topologies(draw):
+    def labels(count):
+        drawn = draw(st.lists(st.integers(0, count - 1), min_size=count, max_size=count))
+        return tuple(np.unique(drawn, return_inverse=True)[1].tolist())
+
+    host_of_rank = labels(draw(st.integers(1, 16)))
+    rack_of_host = labels(max(host_of_rank) + 1)
+    uplinks = [draw(RATES) for _ in range(max(rack_of_host) + 1)]
+    return replace(
+        racked(rack_of_host, uplinks, [draw(RATES) for _ in rack_of_host]), host_of_rank=host_of_rank
+    )
+
+
+def run(plan, inputs, rng):
+    """A chunk moves only when both ends are at it, which is the least that a real link allows."""
+    programs = [compile_program(plan, rank, len(inputs[0]), 1) for rank in range(len(inputs))]
+    values = [each.copy() for each in inputs]
+    turns = [[0] * program.chunks for program in programs]
+    finals = np.zeros(len(inputs[0]), int)
+    streams = [
+        (sender, receiver, list(zip(sends, programs[receiver].receipts.pop(sender), strict=True)))
+        for sender, program in enumerate(programs)
+        for receiver, sends in program.sends.items()
+    ]
+    assert not any(program.receipts for program in programs)
+    while streams := [stream for stream in streams if stream[2]]:
+        moved = False
+        for index in rng.permutation(len(streams)):
+            sender, receiver, queue = streams[index]
+            sent, received = queue[0]
+            assert sent[:3] == received[:3]
+            if turns[sender][sent.chunk] >= sent.turn and turns[receiver][sent.chunk] == received.turn:
+                span = slice(sent.start, sent.stop)
+                values[receiver][span] = values[sender][span] + received.combine * values[receiver][span]
+                finals[span] += received.final
+                turns[receiver][sent.chunk] += 1
+                queue.pop(0)
+                moved = True
+        assert moved, "the ranks wait for each other"
+    return values, finals
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@pytest.mark.parametrize("family", FAMILIES)
+@SEEDED
+@given(topologies(), st.integers(1, 70), st.integers(1, 40), st.integers(0, 15))
+def test_plan_matches_arithmetic(family, collective, topology, count, chunk, root):
+    size, rng = topology.size, np.random.default_rng(count)
+    root %= size
+    shard = count % 7 + 1
+    inputs = rng.integers(-(10**9), 10**9, (size, shard * size if collective in SHARDED else count))
+    plan = replace(Planner(topology).plan(family, collective, root), chunk_nbytes=chunk)
+    values, finals = run(plan, inputs, rng)
+
+    own = [slice(rank * shard, (rank + 1) * shard) for rank in range(size)]
+    total, gathered = inputs.sum(axis=0), np.concatenate([inputs[rank, own[rank]] for rank in range(size)])
+    for rank, value in enumerate(values):
+        got, expected = {
+            "all_reduce": (value, total),
+            "all_gather": (value, gathered),
+            "reduce_scatter": (value[own[rank]], total[own[rank]]),
+            "broadcast": (value, inputs[root]),
+            "reduce": (values[root], total),
+        }[collective]
+        assert np.array_equal(got, expected)
+    assert (finals == ("reduce" in collective and size > 1)).all()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@SEEDED
+@given(topologies(), st.integers(1, 70))
+def test_floats_get_the_same_bits_on_every_rank_and_in_any_order_of_arrival(family, topology, count):
+    inputs = np.random.default_rng(count).normal(size=(topology.size, count)).astype(np.float32)
+    plan = replace(Planner(topology).plan(family, "all_reduce"), chunk_nbytes=9)
+    results = [value for seed in (0, 1) for value in run(plan, inputs, np.random.default_rng(seed))[0]]
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.parametrize(
+    "topology",
+    [
+        racked([0, 1, 0, 1]),
+        racked([0, 0, 0, 1, 1]),
+        racked([0, 1, 2, 0, 2, 1]),
+        racked([0, 1, 2, 3, 0, 0, 1]),
+        racked([0, 1, 2, 0, 2, 1], uplink_rates=[1e7, 6e7, 6e7]),
+        racked([0] * 5, host_rates=[5e8, 5e8, 5e7, 5e8, 5e8]),
+    ],
+)
+def test_best_plan_is_predicted_at_the_wires_limit(topology):
+    nbytes = 32 << 20
+    assert (
+        1
+        <= min(Planner(topology).arms("all_reduce", nbytes).values()) / wire_limit_seconds(topology, nbytes)
+        < 1.05
+    )
+
+
+def test_stock_is_priced_by_how_often_its_ring_changes_rack():
+    interleaved, contiguous = (
+        Planner(racked(racks)).seconds(STOCK, "all_reduce", 8 << 20) for racks in ([0, 1, 0, 1], [0, 0, 1, 1])
+    )
+    assert interleaved / contiguous == pytest.approx(2, rel=0.05)
+
+
+def test_high_latency_calls_for_few_hops():
+    arms = Planner(replace(racked([0] * 8), latency=5e-3)).arms("all_reduce", 64 << 10)
+    assert min(arms, key=arms.get) in ("direct", "star")
+    assert arms[STOCK] > 5 * min(arms.values())
+
+
+def test_measuring_noise_does_not_unbalance_equal_racks():
+    plan = Planner(racked([0, 1, 2], uplink_rates=[3e7, 2.85e7, 3.1e7])).plan("hier", "all_reduce")
+    assert len(set(plan.trees.shares.tolist())) == 1
+
+
+@pytest.mark.parametrize("arm", ["rink", "ring:7k", ""])
+def test_unknown_arm_is_refused_with_the_choices(arm):
+    with pytest.raises(InputError, match="hier"):
+        parse_arm(arm)
