@@ -1,8 +1,8 @@
 """One round, as every rank runs it: report the window, serve the first rank, receive its decision."""
 
+import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -10,10 +10,10 @@ import torch
 from dynamiccl.runtime.clocks import machine
 from dynamiccl.runtime.control import Control
 from dynamiccl.runtime.epochs import Window
+from dynamiccl.runtime.job import Job, Trouble
 from dynamiccl.tuning.messages import Decision, Span
 
 if TYPE_CHECKING:
-    from dynamiccl.runtime.job import Job
     from dynamiccl.runtime.leader import Leader
 
 
@@ -37,14 +37,14 @@ class Supplier(Protocol):
 
 
 def run_round(
-    job: "Job", control: Control, supplier: Supplier, leader: "Leader | None", window: Window
+    job: Job, control: Control, supplier: Supplier, leader: "Leader | None", window: Window
 ) -> tuple[Decision, Any] | None:
     """The next epoch and its context, or None if the group is to run on stock from there on."""
     report = {
         "times": [(sample.arrival, sample.start, sample.finish) for sample in window.samples],
         "clock": machine("time"),
         "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "stopped": Path(job.options.stop_file).exists(),
+        "stopped": os.path.exists(job.options.stop_file),  # noqa: PTH110 - Path raises where it may not look
         "trouble": job.trouble,
         "note": supplier.note(),
     }
@@ -53,9 +53,11 @@ def run_round(
     else:
         control.send([0], report)
         while "decision" not in (message := dict(control.receive([0]))[0]):
-            answer = time.perf_counter() if "clock" in message else supplier.serve(message["request"])
+            with control.away():
+                answer = time.perf_counter() if "clock" in message else supplier.serve(message["request"])
             control.send([0], {"answer": answer})
     if message["decision"] is None:
+        job.trouble = Trouble(*message["trouble"])
         return None
     return _decode(message["decision"]), supplier.adopt(message["news"])
 

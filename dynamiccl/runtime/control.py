@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from dynamiccl.runtime.sockets import PeerError
@@ -29,7 +29,9 @@ class Control:
         self._inbox: dict[int, deque[Any]] = {peer: deque() for peer in connections}
         self._gone: set[int] = set()
         self._reading = threading.RLock()
-        self._alarm = os.eventfd(0)
+        self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self._alarm_lock = threading.RLock()
+        self._away = False
 
     @property
     def peers(self) -> list[int]:
@@ -62,6 +64,24 @@ class Control:
                 self.awaited.remove(peer)
                 yield peer, self._inbox[peer].popleft()
 
+    @contextmanager
+    def away(self) -> Iterator[None]:
+        """For a part of a round that waits on something other than this channel."""
+        self._away = True
+        try:
+            yield
+        finally:
+            self._away = False
+
+    def deserters(self) -> list[int]:
+        """The peers that have left a round which is `away`, and so cannot notice. For another thread."""
+        poller = select.poll()
+        peers = {connection.fileno(): peer for peer, connection in self._connections.items()}
+        for descriptor in peers.keys() - {-1}:
+            poller.register(descriptor, select.POLLRDHUP)
+        left = [peers[descriptor] for descriptor, _ in poller.poll(0)]
+        return left if self._away else []  # looked at last: once a round is over, a peer may leave
+
     def inquest(self, suspects: list[int], problem: str) -> tuple[list[int], str]:
         """Tells the others that this rank has failed, and returns whom all of them blame, and for what.
 
@@ -78,15 +98,20 @@ class Control:
                 self._read(max(0.0, deadline - time.monotonic()))
             if self.rank == 0:
                 self.send(self.peers, {"farewell": verdict, "final": True})
+            for connection in self._connections.values():
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_WR)
+            self.interrupt()
             return verdict
 
     def interrupt(self) -> None:
-        with suppress(OSError):
+        """Makes `receive` raise where it would wait, from now on."""
+        with self._alarm_lock, suppress(OSError):
             os.eventfd_write(self._alarm, 1)
 
     def close(self) -> None:
         self.interrupt()
-        with self._reading:
+        with self._reading, self._alarm_lock:
             self.abandon()
 
     def abandon(self) -> None:
@@ -111,7 +136,12 @@ class Control:
                 return farewell["farewell"][0], farewell["farewell"][1]
             if self._gone:
                 return [0], CLOSED
-            return (sorted({0, *suspects}), problem) if late else None
+            if not late:
+                return None
+            # The first rank may have stopped, which made the suspects give up, or may only be busy.
+            if problem == CLOSED and 0 not in suspects:
+                return [0, *suspects], f"{CLOSED} or did not answer"
+            return (sorted({0, *suspects}) if problem.startswith("did not") else suspects), problem
         if dead := sorted(self._gone.intersection(silent)):
             return dead, CLOSED
         if not late and silent:

@@ -1,6 +1,7 @@
 """What every tuned group does, whatever its backend: count calls, hold rounds, fail together, and close."""
 
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from dynamiccl.plans.plan import ROOTED
 from dynamiccl.plans.stock import STOCK
 from dynamiccl.runtime import torch_api
 from dynamiccl.runtime.agreement import Supplier, run_round
-from dynamiccl.runtime.control import Control
+from dynamiccl.runtime.control import CLOSED, Control
 from dynamiccl.runtime.epochs import Epochs, Sample, Window
 from dynamiccl.runtime.leader import Leader
 from dynamiccl.runtime.meeting import Meeting, Members, UnreachableError
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 # The end of a rooted call does not show that every rank has made it, so we would rather meet after another.
 ROOTED_CALLS_BEFORE_MEETING = 8
 LAST_ROUND_SECONDS = 1.0
+LOOK_SECONDS = 0.2
 MOST_NAMED = 8
 
 
@@ -80,14 +82,20 @@ class Group:
 
     def when_ready(self, action: Callable[[], None], seconds: float) -> None:
         """Waits at most this long for a decision, and then acts under the lock. Call it without the lock."""
-        with self.changed:
-            self.changed.wait_for(lambda: self.ready() or self._round_error, seconds)
-            if self.ready():
-                return action()
-        awaited = self._control.awaited if self._control else self._meeting.awaited if self._meeting else []
-        raise self.fail(
-            self._round_error or PeerError(awaited, f"did not answer within {seconds:g} s: timed out")
-        )
+        deadline = time.monotonic() + seconds
+        while True:
+            with self.changed:
+                self.changed.wait_for(lambda: self.ready() or self._round_error, min(seconds, LOOK_SECONDS))
+                if self.ready():
+                    return action()
+            if self._round_error:
+                raise self.fail(self._round_error)
+            if self._control and (deserters := self._control.deserters()):
+                raise self.fail(PeerError(deserters, CLOSED))
+            if time.monotonic() > deadline:
+                waiter = self._meeting or self._control
+                awaited = list(waiter.awaited) if waiter else []
+                raise self.fail(PeerError(awaited, f"did not answer within {seconds:g} s: timed out"))
 
     def fail(self, error: BaseException) -> Exception:
         """Fails every call from now on, here and on the peers. Returns the error for callers to raise."""
@@ -133,6 +141,7 @@ class Group:
         self.abandon()
         if self._leader and complete:
             self._leader.finish(self.epochs.window)
+        self._round_error = None  # its traceback would keep us, and so the backend's threads and sockets
 
     def abandon(self) -> None:
         """Closes this process's descriptors and does no more, as a forked child must."""
@@ -149,7 +158,7 @@ class Group:
             if self.members.rank == 0 and not self.failure:
                 self.job.warn(f"running on stock, because {error}")
         except Exception as error:
-            # The tail needs nothing from this round, and a peer that has left after its last call is no fault.
+            # The tail needs nothing from this round, and a peer may leave after its last call.
             self._round_error = error
             if window.quiet:
                 self.fail(error)

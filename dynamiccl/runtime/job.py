@@ -3,8 +3,11 @@
 import logging
 import os
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch.distributed as dist
 
@@ -23,22 +26,26 @@ logger = logging.getLogger("dynamiccl")
 MOST_RANKS_IN_NAME = 8
 
 
+class Trouble(NamedTuple):
+    """Why a process wants every group back on stock. It spreads from rank to rank in the groups' rounds."""
+
+    reason: str
+    announced: bool = False
+
+
 class Job:
     def __init__(self, options: Options, registry: "CollectorRegistry | None") -> None:
         self.options, self.rank = options, dist.get_rank()
         self._world_size = dist.get_world_size()
         self.pool, self.budget = Pool(), Budget()
         self.warm_start = WarmStart(options.profile if self.rank == 0 else None)
-        self.trouble: str | None = None
-        """Why this process wants every group back on stock."""
+        self.trouble: Trouble | None = None
         self._map: tuple[tuple[int, ...], Topology] | None = None
-        self._warned = False
+        self._warnings: set[str] = set()
         self._observers: Observers | None = None
-        try:
+        with self.guard():
             local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or self.rank)
             self._observers = Observers(options, rank=self.rank, local_rank=local_rank, registry=registry)
-        except Exception as error:
-            self.trouble = f"{type(error).__name__}: {error}"
 
     def options_for(self, backend: str) -> Options:
         """A pinned arm is one backend's: NCCL's have a slash. The other backend then runs on stock."""
@@ -69,22 +76,44 @@ class Job:
         return self._map[1].restricted([position[rank] for rank in ranks])
 
     def warn(self, text: str) -> None:
-        if not self._warned:
-            self._warned = True
+        if text not in self._warnings:
+            self._warnings.add(text)
             logger.warning("dynamiccl: %s", text)
 
-    def give_up(self, group: str, reason: str, now: float) -> None:
-        self.trouble = self.trouble or reason
-        self.warn(f"going back to stock for the rest of the job, because of {reason}")
+    def trouble_of(self, error: BaseException) -> Trouble:
+        return Trouble(f"{type(error).__name__} on rank {self.rank}: {error}")
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """For work that the job can do without. A failure sends each group to stock at its next round."""
         try:
-            self.emit(Suspended(now, group, reason))
-        except Exception:
-            self._observers = None  # they were the cause
+            yield
+        except Exception as error:
+            self.trouble = self.trouble or self.trouble_of(error)
+
+    def give_up(self, group: str, trouble: Trouble) -> Trouble:
+        """Returns the trouble as the group's other ranks should know it."""
+        announced = trouble.announced or bool(self.trouble and self.trouble.announced)
+        self.trouble = Trouble(trouble.reason, announced=True)
+        if not announced:
+            self.warn(f"going back to stock for the rest of the job, because of {trouble.reason}")
+        with self.guard():
+            self.emit(Suspended(time.time(), group, trouble.reason))
+        return self.trouble
+
+    def rest(self) -> None:
+        """No group is left, though the script may make more."""
+        self.pool.close(patience_seconds=1.0)
+        with self.guard():
+            self.warm_start.save()
 
     def close(self) -> None:
-        self.pool.close(patience_seconds=1.0)
-        self.warm_start.save()
+        self.rest()
         if self._observers:
-            self._observers.close()
-            if self.rank == 0 and self.options.summary == "on" and (summary := self._observers.summary()):
-                print(summary, file=sys.stderr, flush=True)
+            with self.guard():
+                self._observers.close()
+            with self.guard():
+                if self.rank == 0 and self.options.summary == "on" and (summary := self._observers.summary()):
+                    print(summary, file=sys.stderr, flush=True)
+        if self.trouble and not self.trouble.announced:
+            self.warn(f"ignoring {self.trouble.reason}")

@@ -3,6 +3,7 @@
 import queue
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -12,15 +13,17 @@ IDLE_SECONDS = 30
 
 Task = Callable[[], Callable[[], None] | None]
 """Returns what is to be done after the next task has been let in."""
+Inbox = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class Pool:
     """Has a thread for every function that is running, because any of them may wait for another."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lock = threading.RLock()
-        self._threads: set[threading.Thread] = set()
+        self._idle: list[Inbox] = []
+        self._threads: dict[Inbox, threading.Thread] = {}
+        """Those that take more work. A thread that is not here ends after its function."""
         self._busy = 0
         self._usual_switch_seconds = sys.getswitchinterval()
 
@@ -30,42 +33,54 @@ class Pool:
                 self._usual_switch_seconds = sys.getswitchinterval()
                 sys.setswitchinterval(min(SWITCH_SECONDS, self._usual_switch_seconds))
             self._busy += 1
-            if self._busy > len(self._threads):
-                thread = threading.Thread(target=self._serve, name="dynamiccl", daemon=True)
-                self._threads.add(thread)
-                thread.start()
-            self._queue.put(function)
+            if self._idle:
+                return self._idle.pop().put(function)
+            inbox: Inbox = queue.SimpleQueue()
+            inbox.put(function)
+            thread = threading.Thread(target=self._serve, args=[inbox], name="dynamiccl", daemon=True)
+            thread.start()
+            self._threads[inbox] = thread
 
     def close(self, patience_seconds: float) -> None:
-        """Ends the threads that are idle, or soon will be. The pool can be used again."""
+        """Ends each thread once it is idle, and waits this long for that. The pool can be used again."""
         with self._lock:
-            threads = list(self._threads - {threading.current_thread()})
-            for _ in threads:
-                self._queue.put(None)
-            self._threads -= set(threads)
-        for thread in threads:
-            thread.join(patience_seconds)
+            threads, self._threads, self._idle = self._threads, {}, []
+        for inbox in threads:
+            inbox.put(None)
+        deadline = time.monotonic() + patience_seconds
+        for thread in set(threads.values()) - {threading.current_thread()}:
+            thread.join(deadline - time.monotonic())
 
-    def _serve(self) -> None:
-        while True:
-            try:
-                function = self._queue.get(timeout=IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if len(self._threads) > self._busy and threading.current_thread() in self._threads:
-                        self._threads.remove(threading.current_thread())
-                        return
-                continue
-            if function is None:
-                return
+    def abandon(self) -> None:
+        """In a forked child, which has none of the threads."""
+        if self._busy:
+            sys.setswitchinterval(self._usual_switch_seconds)
+
+    def _serve(self, inbox: Inbox) -> None:
+        while function := self._next(inbox):
             try:
                 function()
-            finally:
-                del function  # it holds tensors
-                with self._lock:
-                    self._busy -= 1
-                    if not self._busy:
-                        sys.setswitchinterval(self._usual_switch_seconds)
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            del function  # it holds tensors
+            with self._lock:
+                self._busy -= 1
+                if not self._busy:
+                    sys.setswitchinterval(self._usual_switch_seconds)
+                if inbox not in self._threads:
+                    return
+                self._idle.append(inbox)
+
+    def _next(self, inbox: Inbox) -> Callable[[], None] | None:
+        try:
+            return inbox.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            with self._lock:
+                if inbox in self._idle:
+                    self._idle.remove(inbox)
+                    del self._threads[inbox]
+                    return None
+            return inbox.get()
 
 
 class Lane:

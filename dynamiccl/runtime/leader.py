@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from dynamiccl.runtime.agreement import Supplier, encode
 from dynamiccl.runtime.clocks import Clocks
 from dynamiccl.runtime.control import Control
 from dynamiccl.runtime.epochs import Window
+from dynamiccl.runtime.job import Job, Trouble
 from dynamiccl.runtime.meeting import Members
 from dynamiccl.runtime.sockets import PeerError
 from dynamiccl.tuning import scoring
@@ -19,19 +20,16 @@ from dynamiccl.tuning.messages import Call, Report
 from dynamiccl.tuning.profile import GroupProfile
 from dynamiccl.tuning.tuner import Tuner
 
-if TYPE_CHECKING:
-    from dynamiccl.runtime.job import Job
-
 
 class Leader:
     def __init__(
-        self, job: "Job", members: Members, hosts: tuple[str, ...], control: Control, supplier: Supplier
+        self, job: Job, members: Members, hosts: tuple[str, ...], control: Control, supplier: Supplier
     ) -> None:
         self.job, self.members, self.hosts = job, members, hosts
         self._control, self._supplier = control, supplier
         self.name = job.group_name(members.ranks)
         self.tuner = Tuner(self.name, job.options_for(members.backend), job.emit, job.budget)
-        self.stored = job.warm_start.lookup(self.name, members.backend, hosts)
+        self.stored = job.warm_start.lookup(self.name, members.backend, members.ranks, hosts)
         self.topology: Topology | None = None
         self.clocks = Clocks(members.size)
         self._round_seconds = 0.0
@@ -52,15 +50,15 @@ class Leader:
             message = self._decide(window, reports)
         except PeerError:
             raise
-        except Exception as error:
-            self._ended = True
-            self.job.give_up(self.name, f"{type(error).__name__}: {error}", time.time())
-            message = {"decision": None}
+        except BaseException as error:  # a policy may even call sys.exit
+            message = self._give_up(self.job.trouble_of(error))
         self._control.send(self._control.peers, message)
         # The least of late, because a round that planned or probed says nothing of the others.
         seconds = time.thread_time() - cpu_seconds + 2 * max(self.clocks.round_trips)
         self._round_seconds = min(seconds, 1.2 * self._round_seconds or seconds)
-        self.job.warm_start.offer(self.name + self.members.backend, self.profile)
+        if not self._ended and self.job.warm_start.due(self.name + self.members.backend):
+            self._keep_profile()
+            self.job.pool.submit(self.job.warm_start.save)
         return message
 
     def ask(self, requests: Mapping[int, Any]) -> dict[int, Any]:
@@ -68,20 +66,29 @@ class Leader:
         others = [rank for rank in requests if rank]
         for rank in others:
             self._control.send([rank], {"request": requests[rank]})
-        answers = {0: self._supplier.serve(requests[0])} if 0 in requests else {}
+        with self._control.away():
+            answers = {0: self._supplier.serve(requests[0])} if 0 in requests else {}
         return answers | {rank: message["answer"] for rank, message in self._control.receive(others)}
-
-    def profile(self) -> GroupProfile:
-        learned, members = self.tuner.learned(), self.members
-        return GroupProfile(self.name, members.backend, members.ranks, self.hosts, self.topology, learned)
 
     def finish(self, window: Window) -> None:
         """Accounts for the calls that no round will cover."""
         calls = [Call(sample.collective, sample.nbytes) for sample in window.samples]
         if self._started and not self._ended:
-            if calls or window.tail:
-                self.tuner.learn(Report(time.time(), calls, [Call(*call) for call in window.tail]))
-            self.job.warm_start.keep(self.profile())
+            with self.job.guard():
+                if calls or window.tail:
+                    self.tuner.learn(Report(time.time(), calls, [Call(*call) for call in window.tail]))
+                self._keep_profile()
+
+    def _keep_profile(self) -> None:
+        with self.job.guard():
+            learned, members = self.tuner.learned(), self.members
+            self.job.warm_start.keep(
+                GroupProfile(self.name, members.backend, members.ranks, self.hosts, self.topology, learned)
+            )
+
+    def _give_up(self, trouble: Trouble) -> dict:
+        self._ended = True
+        return {"decision": None, "trouble": self.job.give_up(self.name, trouble)}
 
     def _read_clocks(self, ranks: list[int]) -> None:
         asked = {}
@@ -101,9 +108,8 @@ class Leader:
                     time.time(), self.name, members.ranks, self.hosts, members.backend, mode, options.policy
                 )
             )
-        for rank, report in zip(members.ranks, reports, strict=True):
-            if report["trouble"]:
-                raise RuntimeError(f"on rank {rank}, {report['trouble']}")
+        if troubles := [Trouble(*report["trouble"]) for report in reports if report["trouble"]]:
+            return self._give_up(max(troubles, key=lambda trouble: trouble.announced))
         self.tuner.learn(self._merge(window, reports))
         news, no_tail = self._supplier.review(self, [report["note"] for report in reports], window.quiet)
         return {"decision": encode(self.tuner.decide(no_tail=no_tail)), "news": news}

@@ -7,10 +7,12 @@ import socket
 import struct
 import time
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import psutil
 
 CONNECT_SECONDS = 15.0
+MOST_STRANGERS = 64
 _HELLO = struct.Struct("!32sI")
 
 
@@ -79,11 +81,21 @@ class Door:
                     self._strangers[connection.fileno()] = connection, b""
                 else:
                     self._hear(*self._strangers.pop(descriptor), ranks)
+            # Or they could use up the job's descriptors. A rank says hello at once, so the oldest goes.
+            while len(self._strangers) > MOST_STRANGERS + len(ranks):
+                self._strangers.pop(next(iter(self._strangers)))[0].close()
         return True
+
+    def sever(self) -> None:
+        """Makes another thread's `wait` raise OSError."""
+        for listener in self._listeners.values():
+            with suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         """Leaves the connections in `peers` open."""
-        for each in *self._listeners.values(), *(connection for connection, _ in self._strangers.values()):
+        strangers = [connection for connection, _ in list(self._strangers.values())]
+        for each in *self._listeners.values(), *strangers:
             each.close()
 
     def _hear(self, connection: socket.socket, hello: bytes, ranks: Collection[int]) -> None:

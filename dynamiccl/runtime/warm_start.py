@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from dynamiccl.errors import InputError
@@ -20,6 +19,7 @@ class WarmStart:
         self._path = path
         self._groups: dict[tuple[str, str], GroupProfile] = {}
         self._lock = threading.Lock()
+        self._saving = threading.Lock()
         self._started = time.monotonic()
         self._due: dict[str, float] = {}
         self._unsaved = False
@@ -29,11 +29,20 @@ class WarmStart:
         except (InputError, OSError) as error:
             self._ignore(str(error))
 
-    def lookup(self, group: str, backend: str, hosts: tuple[str, ...]) -> GroupProfile | None:
-        stored = self._groups.get((group, backend))
-        if stored and stored.hosts != hosts:
-            self._ignore(f"{self._path} is from another cluster, or another placement of ranks on it")
-            return None
+    def lookup(
+        self, group: str, backend: str, ranks: tuple[int, ...], hosts: tuple[str, ...]
+    ) -> GroupProfile | None:
+        with self._lock:
+            stored = self._groups.get((group, backend))
+            homes = {
+                rank: host
+                for each in self._groups.values()
+                for rank, host in zip(each.ranks, each.hosts, strict=True)
+            }
+            moved = any(homes.get(rank, host) != host for rank, host in zip(ranks, hosts, strict=True))
+            if moved or (stored and stored.ranks != ranks):
+                self._ignore(f"{self._path} is from another cluster, or another placement of ranks on it")
+                return None
         return stored
 
     def keep(self, profile: GroupProfile) -> None:
@@ -44,22 +53,25 @@ class WarmStart:
                 self._groups[profile.group, profile.backend] = profile
                 self._unsaved = True
 
-    def offer(self, group: str, profile: Callable[[], GroupProfile]) -> None:
-        """Saves the group's profile if it is time to."""
+    def due(self, group: str) -> bool:
+        """Whether it is time to save the group's profile. It says so once."""
         age_seconds = time.monotonic() - self._started
-        if self._path and age_seconds > self._due.get(group, FIRST_SAVE_SECONDS):
-            self._due[group] = age_seconds + min(age_seconds, LONGEST_GAP_SECONDS)
-            self.keep(profile())
-            self.save()
+        if not self._path or age_seconds < self._due.get(group, FIRST_SAVE_SECONDS):
+            return False
+        self._due[group] = age_seconds + min(age_seconds, LONGEST_GAP_SECONDS)
+        return True
 
     def save(self) -> None:
-        with self._lock:
+        with self._saving:
+            # Rounds take `_lock`, so it is not held while the disk is waited for.
+            with self._lock:
+                path, groups = self._unsaved and self._path, list(self._groups.values())
+                self._unsaved = False
             try:
-                if self._path and self._unsaved:
-                    save_profile(Profile(list(self._groups.values())), self._path)
-                    self._unsaved = False
+                if path:
+                    save_profile(Profile(groups), path)
             except OSError as error:
-                logger.warning("dynamiccl: cannot save the profile %s: %s", self._path, error)
+                logger.warning("dynamiccl: cannot save the profile %s: %s", path, error)
                 self._path = None
 
     def _ignore(self, reason: str) -> None:

@@ -2,13 +2,16 @@
 
 import json
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 
 from dynamiccl.errors import InputError
 from dynamiccl.network.topology import Topology
+from dynamiccl.plans.plan import COLLECTIVES
 
 FORMAT = "dynamiccl-profile"
 VERSION = 1
@@ -28,8 +31,10 @@ class Learned:
     """Bytes per second, for each arm that was measured."""
 
     def __post_init__(self) -> None:
-        if not 0 < self.nbytes <= self.size:
-            raise ValueError("nbytes must be positive and at most size")
+        if self.collective not in COLLECTIVES:
+            raise ValueError(f"collective must be one of {', '.join(COLLECTIVES)}")
+        if not 0 < self.nbytes <= self.size < 1 << 63:
+            raise ValueError("nbytes must be positive and at most size, which must be under 2^63")
         if self.best not in self.estimates or not all(
             0 < rate < float("inf") for rate in self.estimates.values()
         ):
@@ -64,7 +69,10 @@ def load_profile(path: str | Path) -> Profile:
     """Raises InputError, naming the file and the cause, for one that is damaged or from a newer version."""
     from pydantic import ValidationError
 
-    if Path(path).stat().st_size > LARGEST_NBYTES:
+    status = Path(path).stat()
+    if not S_ISREG(status.st_mode):  # reading a pipe could wait for ever
+        raise InputError(f"{path}: not a profile: it is not a regular file")
+    if status.st_size > LARGEST_NBYTES:
         raise InputError(f"{path}: a profile is at most {LARGEST_NBYTES >> 20} MiB")
     try:
         data = json.loads(Path(path).read_bytes())
@@ -93,6 +101,8 @@ def save_profile(profile: Profile, path: str | Path) -> None:
             file.write(_adapter().dump_json(profile, indent=1))
             file.flush()
             os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
 
 

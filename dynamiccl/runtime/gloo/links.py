@@ -9,7 +9,6 @@ import os
 import secrets
 import select
 import socket
-from contextlib import suppress
 
 from dynamiccl.runtime.control import CLOSED
 from dynamiccl.runtime.sockets import PeerError
@@ -46,10 +45,6 @@ class Link:
     def wake(self, events: int) -> None:
         raise NotImplementedError
 
-    def sever(self) -> None:
-        with suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)
-
     def close(self) -> None:
         self.connection.close()
 
@@ -62,7 +57,7 @@ class SocketLink(Link):
         self._low_water_nbytes = 1
 
     def begin(self, tag: bytes) -> None:
-        self._tag = tag
+        self._tag = memoryview(tag)
         # Negative while the tag, which goes ahead of the call's first chunk, is under way.
         self._sent = self._received = -TAG_NBYTES
 

@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 from collections import Counter
+from contextlib import suppress
 
 from dynamiccl.runtime import sockets
 from dynamiccl.runtime.clocks import machine
@@ -22,6 +23,7 @@ class Mesh:
         self.chunk_nbytes = LARGEST_CHUNK_NBYTES
         """The largest chunk that every link of the group carries."""
         self._door: sockets.Door | None = None
+        self._connections: dict[int, socket.socket] = {}
 
     def listen(self, share_memory: bool) -> dict:
         """Returns this rank's card, which the others need to connect."""
@@ -46,28 +48,35 @@ class Mesh:
         ):
             self.chunk_nbytes //= 2
         try:
+            # Calls come first, so that a rank which then cannot make a link keeps nobody waiting.
             for peer, card in enumerate(cards[: self.rank]):
                 address = card["unix" if card["host"] == cards[self.rank]["host"] else "address"]
-                self._add(peer, sockets.connect(address, card["token"], self.rank))
+                self._connections[peer] = sockets.connect(address, card["token"], self.rank)
             if not self._door.wait(range(self.rank + 1, len(cards)), sockets.CONNECT_SECONDS):
                 raise TimeoutError("a peer did not connect")
-            for peer, connection in self._door.peers.items():
+            self._connections |= self._door.peers
+            for peer, connection in self._connections.items():
                 self._add(peer, connection)
         finally:
             self._door.close()
 
     def sever(self) -> None:
-        for link in list(self.links.values()):
-            link.sever()
+        if self._door:
+            self._door.sever()
+        for connection in list(self._connections.values()):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
+        connections, self._connections = self._connections, {}
         links, self.links, self.chunk_nbytes = self.links, {}, LARGEST_CHUNK_NBYTES
         for link in links.values():
             link.close()
         if self._door:
             self._door.close()
-            for connection in self._door.peers.values():
-                connection.close()
+            connections |= self._door.peers
+        for connection in connections.values():
+            connection.close()
 
     def _add(self, peer: int, connection: socket.socket) -> None:
         if connection.family == socket.AF_UNIX:
