@@ -8,6 +8,7 @@ from time import perf_counter
 
 import torch
 import torch.distributed as dist
+from prometheus_client import CollectorRegistry
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -16,6 +17,8 @@ from dynamiccl import runtime
 from dynamiccl.errors import InputError
 from dynamiccl.options import Options
 from dynamiccl.plans.plan import SHARDED
+from dynamiccl.plans.stock import STOCK
+from dynamiccl.tuning.messages import size_class
 from dynamiccl.units import rate_text, size_text, time_text
 
 BATCHES = 7
@@ -31,7 +34,8 @@ def run(options: Options, collective: str, sizes: list[int], seconds: float, as_
     sizes = [max(1, nbytes // unit) * unit for nbytes in sizes]
     # Stock goes first, while nothing intercepts it.
     stock = [time_calls(caller(collective, nbytes), seconds, 2, 0.0) for nbytes in sizes]
-    runtime.enable(**asdict(options) | {"summary": "off"})
+    registry = CollectorRegistry()
+    runtime.enable(registry=registry, **asdict(options) | {"summary": "off"})
     bus_factor = {"all_reduce": 2 * (ranks - 1) / ranks, "broadcast": 1, "reduce": 1}.get(
         collective, 1 - 1 / ranks
     )
@@ -45,7 +49,7 @@ def run(options: Options, collective: str, sizes: list[int], seconds: float, as_
                 "nbytes": nbytes,
                 "speedup": stock_seconds / tuned_seconds,
             }
-            | {"arm": runtime.arm_in_use(dist.group.WORLD, collective, nbytes)}
+            | {"arm": _arm_in_use(registry, nbytes)}
             | {
                 name: {
                     "seconds": each,
@@ -95,6 +99,14 @@ def time_calls(
         made, spent_seconds = made + calls, spent_seconds + calls * call_seconds
         calls = max(1, round(seconds / BATCHES / call_seconds))
     return median(batch(calls) for _ in range(BATCHES))
+
+
+def _arm_in_use(registry: CollectorRegistry, nbytes: int) -> str:
+    samples = [sample for metric in registry.collect() for sample in metric.samples]
+    current = {
+        each.labels["size"]: each.labels["arm"] for each in samples if each.name == "dynamiccl_arm_current"
+    }
+    return current.get(str(size_class(nbytes)), STOCK)
 
 
 def _print(rows: list[dict]) -> None:

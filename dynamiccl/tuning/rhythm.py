@@ -39,9 +39,12 @@ class Rhythm:
             key = Call(collective, nbytes).key
             self.nbytes_per_step[key] = self.nbytes_per_step.get(key, 0) + nbytes * count / steps
 
-    def steps(self, epoch_seconds: float) -> tuple[int, int]:
-        """The steps in the window and in the tail of an epoch of at most this length."""
-        step_seconds = max(self.step_seconds, 1e-6)
+    def steps(self, epoch_seconds: float, busy_seconds: float) -> tuple[int, int]:
+        """The steps in the window and in the tail of an epoch of at most this length.
+
+        `busy_seconds` is what a step's collectives should take, which is all there is to go by at first.
+        """
+        step_seconds = max(self.step_seconds, busy_seconds, 1e-6)
         window = max(1, int(min(WINDOW_SECONDS / step_seconds, WINDOW_CALLS / self.step_calls)))
         tail = int(min(epoch_seconds / step_seconds - window, TAIL_CALLS / self.step_calls))
         return window, max(0, tail)

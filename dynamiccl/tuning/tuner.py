@@ -122,7 +122,11 @@ class Tuner:
             self._news_time = report.time
         longest = max(EPOCH_SECONDS, report.round_seconds / ROUND_SHARE)
         epoch_seconds = min(longest, GROWTH * (report.time - self._news_time))
-        window_steps, tail_steps = rhythm.steps(0.0 if no_tail else epoch_seconds)
+        busy_seconds = sum(
+            self._seconds(key, self._best(key, self._pace.vetoed), nbytes)
+            for key, nbytes in rhythm.nbytes_per_step.items()
+        )
+        window_steps, tail_steps = rhythm.steps(0.0 if no_tail else epoch_seconds, busy_seconds)
 
         trial = epoch_seconds == longest and self._trial_pays(window_steps + tail_steps)
         if trial:
