@@ -74,7 +74,9 @@ def _replay_rules(scenario: Scenario, load: str | None) -> Iterator[Rule]:
         ratios = {name: [rows[name][i] / rows[replay.stock][i] for rows in tables] for name in tables[0]}
         if winner := _winner(ratios):
             arm, inferred = winner
-            yield Rule(scenario.workload.collective, below + 1, top, arm, replay.nodes, replay.ranks, inferred)
+            yield Rule(
+                scenario.workload.collective, below + 1, top, arm, replay.nodes, replay.ranks, inferred
+            )
 
 
 def _winner(ratios: dict[str, list[float]]) -> tuple[Arm, bool] | None:

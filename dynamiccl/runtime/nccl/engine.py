@@ -4,7 +4,6 @@ A call that may be tuned waits for its decision. A call that is only observed ne
 and is counted when the decision comes.
 """
 
-import logging
 from collections import deque
 from dataclasses import replace
 from functools import cache, partial
@@ -34,7 +33,6 @@ from dynamiccl.tuning.messages import Decision, Span, size_class
 LEAST_TAIL_WINDOWS = 3
 MOST_UNCOUNTED = 100_000
 
-logger = logging.getLogger("dynamiccl")
 _parse = cache(Arm.parse)
 _obstacle = cache(prepare_environment)
 _Placed = tuple[str, Window | None, Sample | None]
@@ -54,7 +52,7 @@ def serves(backend: Any) -> bool:
 
 def open_engine(job: Job, members: Members, store: dist.Store, backend: Any) -> "NcclEngine | None":
     if job.options.mode is None and job.rank == 0:
-        _say_once("NCCL is only observed, as its tuning is untested on GPUs; --mode tune turns that on")
+        job.warn("NCCL is only observed, as its tuning is untested on GPUs; --mode tune turns that on")
     try:
         return NcclEngine(job, members, store, backend)
     except Exception as error:
@@ -64,19 +62,19 @@ def open_engine(job: Job, members: Members, store: dist.Store, backend: Any) -> 
         return None
 
 
-@cache
-def _say_once(text: str) -> None:
-    logger.warning("dynamiccl: %s", text)
-
-
 class _SlackEpochs(Epochs):
-    """A round needs the GPU to finish the window, so without a tail the CPU could not stay ahead of it."""
+    """A round needs the GPU to finish the window, so without a tail the GPU would then have no work."""
+
+    _started = False
 
     def deliver(self, decision: Decision, context: Any) -> None:
-        least = Span(*(LEAST_TAIL_WINDOWS * limit for limit in decision.window))
-        super().deliver(
-            replace(decision, tail=max(decision.tail, least, key=lambda span: span.nbytes)), context
-        )
+        # The first decision knows no step yet, and its long window should not put off the second.
+        if self._started and decision.tail.nbytes < LEAST_TAIL_WINDOWS * decision.window.nbytes:
+            decision = replace(
+                decision, tail=Span(*(LEAST_TAIL_WINDOWS * limit for limit in decision.window))
+            )
+        self._started = True
+        super().deliver(decision, context)
 
 
 class NcclEngine(Group):

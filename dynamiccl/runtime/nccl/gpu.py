@@ -35,8 +35,11 @@ def follow_groups() -> None:
 
         @wraps(original)
         def method(*args: Any, **keywords: Any) -> Any:
+            # A group that fails to open is not open, and nor is one that fails to close.
+            depth = max(0, _open_groups.depth + step)
+            _open_groups.depth = min(depth, _open_groups.depth)
             result = original(*args, **keywords)
-            _open_groups.depth = max(0, _open_groups.depth + step)
+            _open_groups.depth = depth
             return result
 
         setattr(owner, name, method)
@@ -67,9 +70,10 @@ def record_event(device: torch.device) -> torch.cuda.Event:
     return event
 
 
-def time_works(group: Boxed) -> None:
+def time_works(boxed: Boxed) -> None:
     """From here on, torch puts a pair of events around each call on its own stream for NCCL."""
-    torch_api.unbox_group(group)._enable_collectives_timing()
+    group: Any = torch_api.unbox_group(boxed)
+    group._enable_collectives_timing()
 
 
 def work_seconds(boxed: Boxed) -> float | None:

@@ -1,6 +1,5 @@
 """NCCL's part in a round: pooling what each rank was offered, and settling whether the group may be tuned."""
 
-import logging
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -19,8 +18,6 @@ NO_OFFER = (
     "NCCL does not consult the plugin: the communicator is non-blocking, "
     "or was made before dynamiccl was enabled"
 )
-
-logger = logging.getLogger("dynamiccl")
 
 
 class Offers:
@@ -61,7 +58,7 @@ class Offers:
         if self._asked_to_tune and (reason := self._obstacle(leader, notes) or self._pool(leader, notes)):
             self._asked_to_tune, self._communicator = False, None
             leader.tuner.options = replace(leader.tuner.options, mode="observe")
-            logger.warning("dynamiccl: only observing NCCL in group %s, because %s", leader.name, reason)
+            leader.job.warn(f"only observing NCCL in group {leader.name}, because {reason}")
             leader.job.emit(Suspended(time.time(), leader.name, reason))
         return {"tuning": self._asked_to_tune, "communicator": self._communicator}, False
 

@@ -1,0 +1,201 @@
+"""Jobs that run on the stand-in for NCCL, each rank in a process of its own."""
+
+import json
+import multiprocessing
+import os
+import threading
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+
+import dynamiccl
+from dynamiccl.nccl import plugin
+from dynamiccl.runtime import group, operators
+from dynamiccl.runtime.job import Job
+from dynamiccl.runtime.nccl import gpu
+from dynamiccl.tuning import budget, tuner
+from tests.nccl.stand_in import Event, StandIn
+
+NUMEL = 1 << 14
+FAST_SECONDS = 0.003
+
+
+def launch(folder, job, size=3, **options):
+    """Returns, for each rank, its choices, its events, what the job returned and what it printed."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["dynamiccl.runtime.process"])
+    ranks = [context.Process(target=_main, args=(folder, job, rank, size, options)) for rank in range(size)]
+    for each in ranks:
+        each.start()
+    for each in ranks:
+        each.join(60)
+        each.kill()
+    printed = [(folder / f"{rank}.txt").read_text() for rank in range(size)]
+    assert [each.exitcode for each in ranks] == [0] * size, "\n".join(printed)
+    results = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
+    return [SimpleNamespace(**result, printed=text) for result, text in zip(results, printed, strict=True)]
+
+
+def _main(folder, job, rank, size, options):
+    os.dup2(os.open(folder / f"{rank}.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    os.chdir(folder)
+    for name in [name for name in os.environ if name.startswith(("NCCL_", "DYNAMICCL_"))]:
+        del os.environ[name]
+    os.environ.update(HOME=str(folder), GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
+    # So that a job of a second or two has many rounds, and can afford to try every arm.
+    tuner.EPOCH_SECONDS, tuner.ROUND_SHARE, budget.INITIAL_SECONDS = 0.05, 1.0, 2.0
+    events, emit = [], Job.emit
+    Job.emit = lambda self, event: (events.append(event), emit(self, event))
+    nccl = StandIn()
+    nccl.install()
+
+    def start(enable=True):
+        if enable:
+            dynamiccl.enable(**options)
+        else:
+            operators.install(lambda group, args: None)  # the way to the stand-in
+        store = dist.FileStore(str(folder / f"store-{job.__name__}"), size)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=30)
+        )
+
+    value = job(nccl, rank, start)
+    dist.destroy_process_group()
+    events = [{"kind": type(event).__name__, **asdict(event)} for event in events]
+    (folder / f"{rank}.json").write_text(
+        json.dumps({"choices": nccl.choices, "events": events, "value": value})
+    )
+
+
+def steps(nccl, count, numel=NUMEL, within=None):
+    """Each step makes one call of each kind, and the CPU stays one step ahead of the GPU."""
+    ranks, previous = dist.get_process_group_ranks(within or dist.group.WORLD), Event(nccl.stream)
+    for step in range(count):
+        first, second = torch.full((numel,), float(step)), torch.full((numel,), float(dist.get_rank()))
+        work = dist.all_reduce(first, group=within, async_op=True)
+        dist.all_reduce(second, group=within)
+        work.wait()
+        assert first.eq(step * len(ranks)).all() and second.eq(sum(ranks)).all()
+        previous.synchronize()
+        previous = Event(nccl.stream)
+
+
+def plain(nccl, rank, start):
+    start()
+    steps(nccl, 40)
+    return os.environ.get("NCCL_TUNER_PLUGIN")
+
+
+def drifting(nccl, rank, start):
+    start()
+    nccl.seconds = {"tree/simple": FAST_SECONDS}
+    steps(nccl, 80)
+    nccl.seconds = {"tree/simple": 0.03, "ring/simple": FAST_SECONDS}
+    steps(nccl, 100)
+
+
+def fast_tree(nccl, rank, start):
+    start()
+    nccl.seconds = {"tree/simple": FAST_SECONDS}
+    steps(nccl, 70)
+
+
+def slow_tree(nccl, rank, start):
+    start()
+    nccl.usual_seconds, nccl.seconds = FAST_SECONDS, {"tree/simple": 0.02}
+    steps(nccl, 90)
+
+
+def one_without_plugin(nccl, rank, start):
+    if rank == 1:
+        plugin.LIBRARY = plugin.LIBRARY.with_name("missing.so")
+    return plain(nccl, rank, start)
+
+
+def one_with_another_tuner(nccl, rank, start):
+    if rank == 1:
+        os.environ["NCCL_TUNER_PLUGIN"] = "theirs"
+    return plain(nccl, rank, start)
+
+
+def one_never_asked(nccl, rank, start):
+    nccl.asks_plugin = rank != 1
+    return plain(nccl, rank, start)
+
+
+def one_without_tree(nccl, rank, start):
+    if rank == 1:
+        del nccl.costs["tree/simple"]
+    return plain(nccl, rank, start)
+
+
+def one_capturing(nccl, rank, start):
+    start()
+    steps(nccl, 5)
+    if rank == 1:
+        nccl.capturing = True
+        for _ in range(7):
+            dist.all_reduce(torch.ones(NUMEL))
+        nccl.capturing = False
+    steps(nccl, 40)
+
+
+def mixed(nccl, rank, start):
+    """Two communicators, other collectives, and calls that must be left alone."""
+    start()
+    nccl.usual_seconds = 0.001
+    pair = dist.new_group([0, 2])
+    dist.broadcast(torch.ones(4), 0)
+    for _ in range(10):
+        steps(nccl, 1)
+        if rank != 1:
+            steps(nccl, 1, within=pair)
+        whole = torch.empty(3 * NUMEL)
+        dist.all_gather_into_tensor(whole, torch.full((NUMEL,), float(rank)))
+        assert whole[::NUMEL].tolist() == [0, 1, 2]
+    pinned = len(nccl.choices)
+    gpu._open_groups.depth = 1
+    dist.all_reduce(torch.ones(NUMEL))
+    gpu._open_groups.depth = 0
+    dist.broadcast(torch.ones(NUMEL).to(torch.float8_e4m3fn), 0)
+    return pinned
+
+
+def stalled_rounds(nccl, rank, start):
+    """No round ends until the job has made all its calls."""
+    done, run_round = threading.Event(), group.run_round
+    group.run_round = lambda *args: done.wait() and run_round(*args)
+    plain(nccl, rank, start)
+    done.set()
+
+
+def one_not_enabled(nccl, rank, start):
+    start(enable=rank != 1)
+    steps(nccl, 5)
+    time.sleep(3)
+    steps(nccl, 5)
+
+
+def broken_events(nccl, rank, start):
+    if rank == 1:
+        Event.elapsed_time = lambda *_: 1 / 0
+    plain(nccl, rank, start)
+
+
+def long_steps(nccl, rank, start):
+    """Steps so long that the tuner asks for no tail. Returns, for each, whether the GPU ran out of work."""
+    start()
+    nccl.usual_seconds, idle = 0.001, []
+    steps(nccl, 17)
+    nccl.usual_seconds, previous = 0.1, Event(nccl.stream)
+    for _ in range(20):
+        dist.all_reduce(torch.ones(NUMEL))
+        idle.append(previous.query())
+        previous.synchronize()
+        previous = Event(nccl.stream)
+    return idle

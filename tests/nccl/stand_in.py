@@ -1,0 +1,113 @@
+"""Takes the place of the GPU and of NCCL. The engine, the agreement and the C plugin stay real.
+
+A call asks the plugin as NCCL does, does its arithmetic on Gloo at once, and is booked on a make-believe
+stream for as long as its arm takes. Events read that stream, on a clock of their own.
+"""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+
+from dynamiccl.nccl.plugin import LIBRARY
+from dynamiccl.runtime import torch_api
+from dynamiccl.runtime.nccl import gpu
+from tests.nccl.caller import CELLS, Communicator
+
+COSTS = {"ring/ll": 10, "ring/simple": 15, "tree/simple": 20}
+STOCK_CHOICE = "ring/ll"
+CONNECT_SECONDS = 0.1
+COLLECTIVES = {"allreduce_": "all_reduce", "broadcast_": "broadcast", "_allgather_base_": "all_gather"}
+
+
+class Stream:
+    def __init__(self):
+        self.free_at = 0.0
+        self.clock_offset = 1000.0 * os.getpid()
+
+
+class Event:
+    def __init__(self, stream):
+        self.time = stream.free_at = max(stream.free_at, time.perf_counter())
+        self.reading = self.time + stream.clock_offset
+
+    def query(self):
+        return time.perf_counter() >= self.time
+
+    def synchronize(self):
+        time.sleep(max(0.0, self.time - time.perf_counter()))
+
+    def elapsed_time(self, other):
+        assert self.query() and other.query()
+        return 1000 * (other.reading - self.reading)
+
+
+class StandIn:
+    def __init__(self):
+        self.stream = Stream()
+        self.costs = dict(COSTS)
+        self.seconds = {}
+        self.usual_seconds = 0.012
+        self.asks_plugin = True
+        self.capturing = False
+        self.choices = []
+        """What NCCL would have run, for every call."""
+        self._communicators, self._works, self._connected = {}, {}, set()
+
+    def install(self):
+        stock_of = torch_api.stock_of
+        torch_api.stock_of = lambda name: self._wrap(name, stock_of(name))
+        gpu.is_nccl = lambda backend: isinstance(backend, dist.ProcessGroupGloo)
+        gpu.capturing = lambda device: self.capturing
+        gpu.record_event = lambda device: Event(self.stream)
+        gpu.prepare_reader = lambda device: None
+        gpu.work_seconds = self._work_seconds
+
+    def _work_seconds(self, boxed):
+        _, start, finish = self._works[id(boxed)]
+        return finish - start if time.perf_counter() >= finish else None
+
+    def _choose(self, group, collective, nbytes):
+        if os.environ.get("NCCL_TUNER_PLUGIN") != str(LIBRARY.resolve()) or not self.asks_plugin:
+            return STOCK_CHOICE, 0
+        if group not in self._communicators:
+            self._communicators[group] = Communicator(int(group.group_name) + 77, group.size())
+        return self._communicators[group].ask(nbytes, collective, self.costs)
+
+    def _wrap(self, name, stock):
+        if name not in COLLECTIVES:
+            return stock
+
+        def call(keys, args):
+            gather = name == "_allgather_base_"
+            group = torch_api.unbox_group(args[2 if gather else 1])
+            pair, channels = self._choose(
+                group, COLLECTIVES[name], (args[0] if gather else args[0][0]).nbytes
+            )
+            choice = f"{pair}/{channels}" if channels else pair
+            if self.capturing:
+                assert choice == STOCK_CHOICE
+                return args[0], torch_api.finished_work()
+            self.choices.append(choice)
+
+            # Straight to the backend, so that dynamiccl does not see it.
+            start = max(self.stream.free_at, time.perf_counter())
+            mine = [start, CELLS.index(pair), channels]
+            everyone = torch.zeros(group.size(), 3, dtype=torch.float64)
+            everyone[group.rank()] = torch.tensor(mine, dtype=torch.float64)
+            torch_api.backend_of(group, "cpu").allreduce([everyone]).wait()
+            assert everyone[:, 1:].unique(dim=0).shape[0] == 1, "the ranks chose differently, so NCCL hangs"
+            seconds = self.seconds.get(choice, self.usual_seconds)
+            seconds += 0 if pair in self._connected else CONNECT_SECONDS
+            self._connected.add(pair)
+            self.stream.free_at = everyone[:, 0].max().item() + seconds
+
+            if not gather and args[0][0].dtype is torch.float8_e4m3fn:  # which Gloo lacks
+                args = [args[0][0].view(torch.uint8)], *args[1:]
+            result = stock(keys, args)
+            torch_api.unbox_work(result[1]).wait()
+            self._works[id(result[1])] = result[1], start, self.stream.free_at
+            return result
+
+        return call
