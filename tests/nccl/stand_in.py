@@ -29,6 +29,9 @@ class Stream:
 
 class Event:
     def __init__(self, stream):
+        self.record(stream)
+
+    def record(self, stream):
         self.time = stream.free_at = max(stream.free_at, time.perf_counter())
         self.reading = self.time + stream.clock_offset
 
@@ -53,16 +56,26 @@ class StandIn:
         self.capturing = False
         self.choices = []
         """What NCCL would have run, for every call."""
+        self._opening_event = None
         self._communicators, self._works, self._connected = {}, {}, set()
 
     def install(self):
         stock_of = torch_api.stock_of
         torch_api.stock_of = lambda name: self._wrap(name, stock_of(name))
         gpu.is_nccl = lambda backend: isinstance(backend, dist.ProcessGroupGloo)
-        gpu.capturing = lambda device: self.capturing
-        gpu.record_event = lambda device: Event(self.stream)
+        gpu.capturing = self._begin_call
+        gpu.record_event = self._record_event
         gpu.prepare_reader = lambda device: None
         gpu.work_seconds = self._work_seconds
+
+    def _begin_call(self, device):
+        """The engine asks about capture first, so an event from here on belongs to the call."""
+        self._opening_event = None
+        return self.capturing
+
+    def _record_event(self, device):
+        self._opening_event = Event(self.stream)
+        return self._opening_event
 
     def _work_seconds(self, boxed):
         _, start, finish = self._works[id(boxed)]
@@ -92,22 +105,22 @@ class StandIn:
             self.choices.append(choice)
 
             # Straight to the backend, so that dynamiccl does not see it.
-            start = max(self.stream.free_at, time.perf_counter())
-            mine = [start, CELLS.index(pair), channels]
-            everyone = torch.zeros(group.size(), 3, dtype=torch.float64)
-            everyone[group.rank()] = torch.tensor(mine, dtype=torch.float64)
+            everyone = torch.zeros(group.size(), 2)
+            everyone[group.rank()] = torch.tensor([CELLS.index(pair), channels])
             torch_api.backend_of(group, "cpu").allreduce([everyone]).wait()
-            assert everyone[:, 1:].unique(dim=0).shape[0] == 1, "the ranks chose differently, so NCCL hangs"
-            seconds = self.seconds.get(choice, self.usual_seconds)
-            seconds += 0 if pair in self._connected else CONNECT_SECONDS
-            self._connected.add(pair)
-            self.stream.free_at = everyone[:, 0].max().item() + seconds
-
+            assert everyone.eq(everyone[0]).all(), "the ranks chose differently, so NCCL hangs"
             if not gather and args[0][0].dtype is torch.float8_e4m3fn:  # which Gloo lacks
                 args = [args[0][0].view(torch.uint8)], *args[1:]
             result = stock(keys, args)
             torch_api.unbox_work(result[1]).wait()
-            self._works[id(result[1])] = result[1], start, self.stream.free_at
+
+            # The stream reaches the call only now, so that a busy machine does not change an arm's time.
+            opening = self._opening_event or Event(self.stream)
+            opening.record(self.stream)
+            self.stream.free_at += self.seconds.get(choice, self.usual_seconds)
+            self.stream.free_at += 0 if pair in self._connected else CONNECT_SECONDS
+            self._connected.add(pair)
+            self._works[id(result[1])] = result[1], opening.time, self.stream.free_at
             return result
 
         return call
