@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 from pathlib import Path
 
 from dynamiccl.errors import InputError
@@ -12,6 +13,7 @@ SITE = str(Path(__file__).with_name("site"))
 
 def configure(parser: argparse.ArgumentParser) -> None:
     Options.add_flags(parser)
+    parser.allow_abbrev = False  # or a flag of the command, such as --metrics, is taken for one of ours
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
 
 
@@ -29,6 +31,8 @@ def main(args: argparse.Namespace) -> int:
     if not command:
         raise InputError("expected a command, such as: python train.py")
     prepare_environment(args)
+    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores them, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:

@@ -1,8 +1,9 @@
 """Every use of torch's private interfaces, so that a new torch release can break only this file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import wraps
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,21 @@ _libraries: list[torch.library.Library] = []  # kernels last as long as their li
 
 unbox_group = dist.ProcessGroup.unbox
 unbox_work = dist.Work.unbox
+is_profiling = torch.autograd._profiler_enabled
+
+# Looked up now, so that a torch that lacks one is refused before the job starts and not in the middle of it.
+attrgetter(
+    *(
+        f"ProcessGroup.{name}"
+        for name in ("_device_types", "_get_backend", "get_group_store", "shutdown", "abort")
+    ),
+    *(f"Work.{name}" for name in ("_get_op_type", "boxed", "is_completed", "is_success", "result")),
+    "ProcessGroupGloo.options",
+    "ProcessGroupGloo._Options._timeout",
+    "distributed_c10d._world.pg_group_ranks",
+)(dist)
+_begin_event = torch.autograd._record_function_with_args_enter
+_end_event_with = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
 
 
 def never_compiled(function: Function) -> Function:
@@ -96,10 +112,15 @@ def timeout_seconds(backend: Any) -> float:
     return backend.options._timeout.total_seconds()
 
 
-def finished_work() -> Boxed:
-    future: torch.futures.Future = torch.futures.Future()
-    future.set_result([])
+def finished_work(result: Sequence[Any] = ()) -> Boxed:
+    future: Any = torch._C.Future([])
+    future.set_result(list(result))
     return _create_work_from_future(future).boxed()
+
+
+def trace_until(future: torch.futures.Future, name: str, inputs: Sequence[torch.Tensor]) -> None:
+    """Begins a profiler event, which ends with the future."""
+    _end_event_with(_begin_event(name, *inputs), future)
 
 
 class _Holder(dist.ProcessGroup):

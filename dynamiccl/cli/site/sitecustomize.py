@@ -1,4 +1,4 @@
-"""Python runs this at start-up in every process of a launched job. It enables dynamiccl once torch is imported.
+"""Python runs this first in every process of a launched job. It enables dynamiccl once torch is imported.
 
 Waiting for the script's own import keeps the order of everything that the script does before it.
 """

@@ -17,65 +17,20 @@ import torch.distributed as dist
 
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime import torch_api
-from dynamiccl.runtime.epochs import Sample, Window
 from dynamiccl.runtime.gloo.buffers import write
-from dynamiccl.runtime.gloo.executor import Executor
+from dynamiccl.runtime.gloo.call import Call
 from dynamiccl.runtime.gloo.network import Network
+from dynamiccl.runtime.gloo.outcome import Outcome
 from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.lanes import Lane
 from dynamiccl.runtime.meeting import Members
-from dynamiccl.runtime.messages import Message
 from dynamiccl.runtime.operators import Operator, device_type_of
 from dynamiccl.runtime.torch_api import Boxed
 
 # Up to this size, handing a synchronous call to another thread would be a good part of its time.
 INLINE_NBYTES = 4 << 20
-FINISHED = torch_api.finished_work()
 _SIGNALS = [int(number) for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGALRM)]
-
-
-class Call:
-    """A call that is timed, held or run by us."""
-
-    def __init__(self, operator: Operator, keys: Any, args: tuple, message: Message | None) -> None:
-        self.operator, self.keys, self.args, self.message = operator, keys, args, message
-        self.arrival = perf_counter()
-        self.arm = STOCK
-        self.window: Window | None = None
-        self.sample: Sample | None = None
-        self.executor: Executor | None = None
-
-
-class Outcome:
-    """How a call that runs on another thread ended."""
-
-    def __init__(self) -> None:
-        self.error: Exception | None = None
-        self._pending = threading.Lock()
-        self._pending.acquire()
-        self.work: torch_api.Work | None = None
-
-    def as_work(self) -> Boxed:
-        self.work = torch_api.Work(self.wait)
-        # The first callback, so that a waiter need not wait for users' callbacks too.
-        pending = self._pending
-        self.work.future.add_done_callback(lambda _: pending.release())
-        return torch_api.box_work(self.work)
-
-    def finish(self, result: Any, error: Exception | None) -> None:
-        work, self.work, self.error = self.work, None, error
-        if work:
-            work.finish(error or result)
-        else:
-            self._pending.release()
-
-    def wait(self, seconds: float | None = None) -> None:
-        if not self._pending.acquire(timeout=-1 if seconds is None else seconds):
-            raise RuntimeError("Operation timed out!")
-        self._pending.release()
-        if self.error:
-            raise self.error
 
 
 class GlooEngine(Group):
@@ -98,11 +53,12 @@ class GlooEngine(Group):
             if placed:
                 self._place(call)
                 if call.arm != STOCK and is_async:
-                    return self._in_background(self._plans, partial(self._run_plan, call), is_async)
+                    return self._in_background(self._run_plan, call)
             elif is_async and device_type_of(args) == "cpu":
                 # A CUDA call belongs to its thread's stream, so another thread cannot make it.
                 self._held += 1
-                return self._in_background(self._plans, partial(self._release, call), is_async)
+                modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+                return self._in_background(partial(self._release, *modes), call)
         if behind:
             self.drain(threading.TIMEOUT_MAX)
         if not placed:
@@ -111,13 +67,15 @@ class GlooEngine(Group):
         if call.arm == STOCK:
             return self._start_stock(call, is_async)
         assert message is not None
-        if message.nbytes > INLINE_NBYTES or _handles_signals() or not self._plans.claim():
-            return self._in_background(self._plans, partial(self._run_plan, call), is_async=False)
-        try:
-            self._execute(call)
-        finally:
-            self._plans.release()
-        return FINISHED
+        inline = message.nbytes <= INLINE_NBYTES and not _handles_signals() and not torch_api.is_profiling()
+        if inline and self._plans.claim():
+            try:
+                self._execute(call)
+            finally:
+                self._plans.release()
+        else:
+            self._in_background(self._run_plan, call, is_async=False)
+        return torch_api.finished_work(call.result(self._size))
 
     def sever(self) -> None:
         super().sever()
@@ -143,20 +101,26 @@ class GlooEngine(Group):
     def _timeout_of(self, call: Call) -> float:
         return call.operator.timeout_seconds(call.args) or self.timeout_seconds()
 
-    def _in_background(self, lane: Lane, task: Callable[[Outcome], Any], is_async: bool) -> Boxed:
-        outcome = Outcome()
-        work = outcome.as_work() if is_async else FINISHED
-        lane.submit(partial(task, outcome))
+    def _in_background(
+        self, task: Callable[[Call, Outcome], Any], call: Call, is_async: bool = True
+    ) -> Boxed:
+        """Runs the task after the plans that are queued. Only an asynchronous call gets a Work."""
+        outcome, trace = Outcome(), call.trace if torch_api.is_profiling() else None
+        work = outcome.as_work(trace) if is_async or trace else None
+        self._plans.submit(partial(task, call, outcome))
         if not is_async:
             outcome.wait()
         return work
 
-    def _release(self, call: Call, outcome: Outcome) -> Callable[[], None] | None:
-        """A held call's turn has come."""
+    def _release(
+        self, inference: bool, grad: bool, call: Call, outcome: Outcome
+    ) -> Callable[[], None] | None:
+        """A held call's turn has come. Stock must start it in the autograd modes of its caller's thread."""
         try:
             self._await_arm(call)
             if call.arm == STOCK:
-                self._watches.submit(partial(self._watch, call, *self._issue(call), outcome))
+                with torch.inference_mode(inference), torch.set_grad_enabled(grad):
+                    self._watches.submit(partial(self._watch, call, *self._issue(call), outcome))
                 return None
         except Exception as error:
             return partial(outcome.finish, None, error)
@@ -170,7 +134,7 @@ class GlooEngine(Group):
             self._execute(call)
         except Exception as error:
             return partial(outcome.finish, None, error)
-        return partial(outcome.finish, self._result(call), None)
+        return partial(outcome.finish, call.result(self._size), None)
 
     def _execute(self, call: Call) -> None:
         assert call.executor and call.message and call.window
@@ -192,53 +156,38 @@ class GlooEngine(Group):
         if call.window:
             self.ended(call.window)
 
-    def _result(self, call: Call) -> Any:
-        message = call.message
-        assert message is not None
-        if message.collective == "all_gather" and len(message.outputs) == 1:
-            return list(message.outputs[0].data.chunk(self._size))
-        return message.result or list(message.outputs)
-
     def _start_stock(self, call: Call, is_async: bool) -> Boxed:
-        work, start, copies = self._issue(call)
-        if not call.sample and not copies:
+        work, start = self._issue(call)
+        if not call.sample and not call.stand_ins:
             return work
-        watch = partial(self._watch, call, work, start, copies)
+        assert call.message is not None
+        outcome = Outcome()
         if not is_async:
-            outcome = Outcome()
-            watch(outcome)()
+            self._watch(call, work, start, outcome)()
             outcome.wait()
-            return FINISHED
+            return torch_api.finished_work(call.result(self._size))
         # Gloo's reduce-scatter writes its output at every wait, so only one of us may wait for it.
-        if copies or (call.message and call.message.collective == "reduce_scatter"):
-            return self._in_background(self._watches, watch, is_async=True)
-        self._watches.submit(partial(watch, Outcome()))
-        return work
+        own = call.stand_ins or call.message.collective == "reduce_scatter"
+        returned = outcome.as_work() if own else work
+        self._watches.submit(partial(self._watch, call, work, start, outcome))
+        return returned
 
-    def _issue(self, call: Call) -> tuple[Boxed, float, list[tuple[torch.Tensor, torch.Tensor]]]:
-        """Gloo treats a strided view as if it were contiguous, so it gets a copy that is."""
-        args, copies, message = call.args, [], call.message
-        if message and message.inputs is message.outputs:
-            if call.operator.name != "allreduce_coalesced_" and not message.inputs[0].is_contiguous():
-                copies = [(message.inputs[0], message.inputs[0].data.contiguous())]
-                args = ([copies[0][1]], *args[1:])
+    def _issue(self, call: Call) -> tuple[Boxed, float]:
         start = perf_counter()
         try:
-            return call.operator.work(call.keys, args), start, copies
+            return call.start_on_stock(), start
         except Exception:
             if call.window:
                 self.ended(call.window)
             raise
 
-    def _watch(
-        self, call: Call, boxed: Boxed, start: float, copies: list, outcome: Outcome
-    ) -> Callable[[], None]:
+    def _watch(self, call: Call, boxed: Boxed, start: float, outcome: Outcome) -> Callable[[], None]:
         work = torch_api.unbox_work(boxed)
         try:
             with torch.inference_mode():
                 work.wait()
-            for tensor, copy in copies:
-                write(tensor, copy)
+            for view, copy in call.stand_ins:
+                write(view, copy)
         except BaseException as error:
             if call.window:
                 self.fail(error)
@@ -246,7 +195,7 @@ class GlooEngine(Group):
                 raise
             return partial(outcome.finish, None, error)
         self._record(call, start)
-        return partial(outcome.finish, self._result(call) if call.message else _value(work), None)
+        return partial(outcome.finish, call.result(self._size) if call.message else _value(work), None)
 
 
 def _value(work: dist.Work) -> Any:
