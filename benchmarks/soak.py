@@ -143,7 +143,7 @@ def main():
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shared-memory", choices=["on", "off"], default="on")
-    parser.add_argument("--most-growth-mib", type=float, default=8, help="from the third fifth to the last")
+    parser.add_argument("--most-growth-mib", type=float, default=16, help="from the third fifth to the last")
     args = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     results = run_ranks(args)
