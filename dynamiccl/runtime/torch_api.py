@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import OpType, _create_work_from_future
+from torch._C._distributed_c10d import OpType, _create_work_from_future  # type: ignore[attr-defined]
 from torch._C._dynamo import eval_frame
 from torch.distributed.distributed_c10d import _world
 
@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Boxed = Any
 """A ProcessGroup, Work or ReduceOp as the dispatcher passes it."""
 
-_KEY = torch.DispatchKey.BackendSelect  # type: ignore[attr-defined]
+_KEY = torch.DispatchKey.BackendSelect
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
 
 unbox_group = dist.ProcessGroup.unbox
@@ -135,9 +135,9 @@ class _Holder(dist.ProcessGroup):
 
 
 def box_work(work: dist.Work) -> Boxed:
-    holder = _Holder(0, 1)  # type: ignore[call-arg, arg-type]
+    holder = _Holder(0, 1)  # type: ignore[call-arg]
     holder.work = work
-    return dist.ProcessGroup.barrier(holder, dist.BarrierOptions()).boxed()  # type: ignore[attr-defined]
+    return dist.ProcessGroup.barrier(holder, dist.BarrierOptions()).boxed()
 
 
 def complete_work_methods() -> None:

@@ -28,7 +28,7 @@ def checks_of(module):
     return [name.removeprefix("check_") for name in vars(module) if name.startswith("check_")]
 
 
-def warmed(group=None):
+def warmed(group):
     """A group's first call runs on stock whatever the arm."""
     if group != dist.GroupMember.NON_GROUP_MEMBER:
         dist.all_reduce(torch.zeros(1), group=group)
@@ -49,11 +49,13 @@ def run_rank(module, names, folder, rank, size, options):
     torch.set_num_threads(1)
     count_plans()
     dynamiccl.enable(summary="off", **options)
+    # Kept, because stock aborts if a hook on one of Gloo's threads drops the last reference to its group.
+    worlds = []
     for name in names:
         faulthandler.dump_traceback_later(2 * TIMEOUT.seconds, exit=True)
         store = dist.FileStore(str(folder / f"{name}.store"), size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-        warmed()
+        worlds.append(warmed(dist.group.WORLD))
         plans.clear()
         try:
             result = {"value": getattr(module, f"check_{name}")(rank, size)}

@@ -150,7 +150,7 @@ def test_mode_off_adds_nothing_to_the_job(tmp_path):
     "change",
     [
         "del torch.distributed.ProcessGroup.abort",
-        "import dynamiccl.runtime.torch_api as api; api.operators = lambda: {'allreduce_': ['process_group']}",
+        "import dynamiccl.runtime.torch_api as api; api.operators = lambda: {'allreduce_': ['other']}",
     ],
     ids=["method", "operator"],
 )
