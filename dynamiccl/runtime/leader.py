@@ -27,7 +27,8 @@ class Leader:
     ) -> None:
         self.job, self.members, self.hosts = job, members, hosts
         self._control, self._supplier = control, supplier
-        self.name = job.group_name(members.ranks)
+        # A job on GPUs often has a Gloo group of the same ranks too.
+        self.name = job.group_name(members.ranks) + ("/nccl" if members.backend == "nccl" else "")
         self.tuner = Tuner(self.name, job.options_for(members.backend), job.emit, job.budget)
         self.stored = job.warm_start.lookup(self.name, members.backend, members.ranks, hosts)
         self.topology: Topology | None = None
@@ -56,7 +57,7 @@ class Leader:
         # The least of late, because a round that planned or probed says nothing of the others.
         seconds = time.thread_time() - cpu_seconds + 2 * max(self.clocks.round_trips)
         self._round_seconds = min(seconds, 1.2 * self._round_seconds or seconds)
-        if not self._ended and self.job.warm_start.due(self.name + self.members.backend):
+        if not self._ended and self.job.warm_start.due(self.name):
             self._keep_profile()
             self.job.pool.submit(self.job.warm_start.save)
         return message

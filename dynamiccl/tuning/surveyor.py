@@ -29,6 +29,8 @@ class Surveyor:
     def due(self, now: float) -> bool:
         """Ask once a round, after the tuner has learned from the report."""
         tuner, budget = self._tuner, self._tuner.budget
+        if tuner.halted:
+            return False
         if self.topology is None:
             return bool(tuner.options.arm) or tuner.busy_seconds >= FIRST_SHARE * self._cost_seconds
         # A pinned arm keeps its plan, or its bits would depend on when the network changed.

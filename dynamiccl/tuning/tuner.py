@@ -141,9 +141,13 @@ class Tuner:
         return decision
 
     @property
+    def halted(self) -> bool:
+        return bool(self._report and self._report.halted)
+
+    @property
     def _free(self) -> bool:
         """Whether anything but stock may run."""
-        return self.options.mode != "observe" and not (self._report and self._report.halted)
+        return self.options.mode != "observe" and not self.halted
 
     def _allowed(self, key: Key) -> bool:
         repeatable = self._report is not None and self._report.deterministic and key[0] in REDUCING
@@ -212,6 +216,8 @@ class Tuner:
             if (before := choice.record(arm, throughput)) and not exploring:
                 self.changes.append(Changed(now, self.group, *key, arm, before, throughput))
                 self.sink(self.changes[-1])
+                if self._stored.pop(key, None):  # the profile is out of date, so the model takes over
+                    choice = self._choices[key] = self._new_choice(key, keep_stock=False)
 
         best = self._best(key, on_stock=self._pace.vetoed)
         if best != (old := self._announced.get(key, STOCK)):
