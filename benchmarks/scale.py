@@ -18,7 +18,7 @@ def measure(hosts, rack_count):
     truth = load_scenario(racks(placement, "1 Gbit/s", ranks_per_host=1024 // hosts)).topology()
     tests = []
 
-    def flows(pairs):
+    def flows(pairs, precise):
         tests.append(pairs)
         return share_links(truth, pairs)
 

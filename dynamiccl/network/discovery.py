@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from statistics import median, median_low
+from statistics import median, median_high, median_low
 from typing import NamedTuple
 
 from dynamiccl.network.topology import Topology
@@ -13,18 +13,25 @@ Pair = tuple[int, int]
 
 
 class Flow(NamedTuple):
-    rate: float
-    """Bytes per second in the slower direction, while both directions were busy."""
+    """Bytes per second each way between a pair of hosts, while both ways were busy."""
+
+    there: float
+    back: float
     latency: float
 
+    @property
+    def rate(self) -> float:
+        return min(self.there, self.back)
 
-Measure = Callable[[list[Pair]], list[Flow]]
-"""Runs a flow between each pair of hosts, all at once."""
+
+Measure = Callable[[list[Pair], bool], list[Flow]]
+"""Runs a flow between each pair of hosts, all at once. The flag asks for precision more than speed."""
 
 OPENING_TESTS = 7
 MOST_TESTS = 160
 MOST_FLOWS = 4
-CLEAR_GAP, LEAST_GAP = 3.0, 1.6
+UPLINK_ATTEMPTS = 3
+CLEAR_GAP, LEAST_GAP, SLIGHT_GAP = 3.0, 1.6, 1.08
 STRAY_GAP = 2.5
 WIDE_SPREAD, NEAR_TOP = 1.8, 0.85
 
@@ -105,34 +112,47 @@ class _Survey:
         return parts
 
     def uplink_rates(self, racks: list[list[int]]) -> list[float]:
-        """Each rack talks to both its neighbours at once, so that its own uplink is what limits it."""
         rates = [0.0] * len(racks)
-        rack_of = {host: number for number, rack in enumerate(racks) for host in rack}
-        whole = len(racks) - len(racks) % 3
-        turns = [list(range(first, whole, 3)) for first in range(3 if whole else 0)]
-        for centres in turns + [[centre] for centre in range(whole, len(racks))] if whole else [[0]]:
-            pairs = []
-            for centre in centres:
-                others = sorted({(centre + 1) % len(racks), (centre - 1) % len(racks)})
-                for number, other in enumerate(others):
-                    flows = min(len(racks[centre]), len(racks[other]), MOST_FLOWS)
-                    pairs += [
-                        (racks[centre][(number + i) % len(racks[centre])], racks[other][i])
-                        for i in range(flows)
-                    ]
-            carried = [0.0] * len(racks)
-            for pair, flow in zip(pairs, self.measure(pairs), strict=True):
-                for host in pair:
-                    carried[rack_of[host]] += flow.rate
-            rates = list(map(max, rates, carried))
+        doubtful = list(range(len(racks) if len(racks) > 2 else 1))
+        for _ in range(UPLINK_ATTEMPTS):
+            for centres in _apart(doubtful, len(racks)):
+                rates = list(map(max, rates, self._carried(racks, centres)))
+            # Noise only lowers a rate, and one that is a little low would unbalance the plans.
+            usual = median_high(rates)
+            doubtful = [
+                rack for rack, rate in enumerate(rates) if usual / LEAST_GAP < rate < usual / SLIGHT_GAP
+            ]
         return rates
 
+    def _carried(self, racks: list[list[int]], centres: list[int]) -> list[float]:
+        """Each centre talks to both its neighbours at once, so that its own uplink is what limits it."""
+        ends = []
+        for centre in centres:
+            for number, other in enumerate(sorted({(centre + 1) % len(racks), (centre - 1) % len(racks)})):
+                for flow in range(min(len(racks[centre]), len(racks[other]), MOST_FLOWS)):
+                    ends.append(
+                        (
+                            centre,
+                            other,
+                            (racks[centre][(number + flow) % len(racks[centre])], racks[other][flow]),
+                        )
+                    )
+        sent, received = [0.0] * len(racks), [0.0] * len(racks)
+        for (centre, other, _), (there, back, _) in zip(
+            ends, self.measure([end[2] for end in ends], True), strict=True
+        ):
+            for rack, out, home in (centre, there, back), (other, back, there):
+                sent[rack] += out
+                received[rack] += home
+        return list(map(min, sent, received))
+
     def _test(self, pairs: list[Pair]) -> None:
-        for pair, flow in zip(map(_ordered, pairs), self.measure(pairs), strict=True):
+        pairs = list(map(_ordered, pairs))
+        for pair, flow in zip(pairs, self.measure(pairs, False), strict=True):
             self._keep(pair, flow)
 
     def _keep(self, pair: Pair, flow: Flow) -> None:
-        self.flows[pair] = max(flow, self.flows.get(pair, flow))
+        self.flows[pair] = Flow(*map(max, flow, self.flows.get(pair, flow)))
         self.fastest = max(self.fastest, flow.rate)
 
     def _cluster(self) -> tuple[dict[int, list[int]], dict[int, dict[int, int]]]:
@@ -194,6 +214,18 @@ class _Survey:
                 racks[home] += racks.pop(rack_of[host])
                 rack_of[host] = home
         return list(racks.values())
+
+
+def _apart(racks: list[int], count: int) -> list[list[int]]:
+    """Batches of these racks, in each of which no two share a neighbour."""
+    batches: list[list[int]] = []
+    for rack in racks:
+        fits = (batch for batch in batches if rack - batch[-1] >= 3 and batch[0] + count - rack >= 3)
+        if batch := next(fits, None):
+            batch.append(rack)
+        else:
+            batches.append([rack])
+    return batches
 
 
 def _threshold(rates: list[float]) -> float:

@@ -12,7 +12,7 @@ from dynamiccl.plans.plan import ROOTED, SHARDED, Ints, Trees
 
 # Links count as equal while their rates are within these ratios. Uplinks are the bottleneck and are
 # measured well. A fast host link is measured against the CPU's noise.
-UPLINK_TOLERANCE = 1.12
+UPLINK_TOLERANCE = 1.15
 HOST_TOLERANCE = 1.25
 SHARE_UNITS = 1 << 20
 

@@ -52,7 +52,7 @@ class NetworkWorld(World):
 def _probe(network: Topology) -> Probe:
     tests: list[list[Flow]] = []
 
-    def measure(pairs: list[Pair]) -> list[Flow]:
+    def measure(pairs: list[Pair], precise: bool) -> list[Flow]:
         tests.append(share_links(network, pairs))
         return tests[-1]
 
@@ -75,7 +75,7 @@ def share_links(network: Topology, pairs: list[Pair]) -> list[Flow]:
         rate = min(shares.values())
         for number, path in list(paths.items()):
             if any(shares[link] == rate for link in path):
-                flows[number] = Flow(rate, network.cross_latency if len(path) > 2 else network.latency)
+                flows[number] = Flow(rate, rate, network.cross_latency if len(path) > 2 else network.latency)
                 for link in paths.pop(number):
                     spare[link] -= rate
     return [flows[number] for number in range(len(pairs))]

@@ -11,6 +11,8 @@ TCP_IP_HEADER_BYTES = 52
 # A link that was idle lets a burst through at once, so this bounds how early any message arrives.
 # From about 3.5 Gbit/s a burst holds a whole 64 KiB batch of frames, which the kernel then need not split.
 BURST_SECONDS = 150e-6
+# A shaper whose timer fires late loses the rate that its burst cannot make up, as a real link would not.
+LATE_SECONDS, SLOW_BURST_BYTES = 1e-3, 32768
 # More than TCP's windows put in flight, so that a slow link delays packets and does not drop them.
 QUEUE_BYTES = 64 * 2**20
 
@@ -61,6 +63,6 @@ def host_setup(topology: Topology, host: int) -> list[str]:
 def shaper(device: str, payload_rate: float) -> str:
     """For `tc -batch`. It limits what leaves through the device."""
     rate = payload_rate * (MTU + ETHERNET_HEADER_BYTES) / (MTU - TCP_IP_HEADER_BYTES)
-    burst = MTU + 2 * ETHERNET_HEADER_BYTES + round(rate * BURST_SECONDS)
+    burst = MTU + 2 * ETHERNET_HEADER_BYTES + round(max(rate * BURST_SECONDS, min(rate * LATE_SECONDS, SLOW_BURST_BYTES)))
     bucket = f"tbf rate {8 * rate:.0f}bit burst {burst} limit {QUEUE_BYTES}"
     return f"qdisc replace dev {device} root handle 1: {bucket}"

@@ -123,7 +123,7 @@ def struck(victim, moment, async_op=False, **options):
     moments = {
         "memory plan": (links.MemoryLink, "send", 21),
         "tcp plan": (links.SocketLink, "send", 21),
-        "probe": (flood, "_advance", 2),
+        "probe": (flood._Flow, "advance", 2),
         "round": (network.Network, "note", 4),
         "connecting": (mesh.Mesh, "connect", 1),
         "meeting": (control.Control, "send", 1),

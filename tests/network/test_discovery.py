@@ -18,10 +18,10 @@ def network(rack_of_host, uplink_rates, slow_hosts=None):
 def survey(truth, seed=0, noise=0.08):
     rng, visited = random.Random(seed), set()
 
-    def measure(pairs):
+    def measure(pairs, precise):
         visited.update(map(frozenset, pairs))
         return [
-            flow._replace(rate=flow.rate * rng.uniform(1 - noise, 1)) for flow in share_links(truth, pairs)
+            flow._replace(back=flow.back * rng.uniform(1 - noise, 1)) for flow in share_links(truth, pairs)
         ]
 
     return discover(truth.host_of_rank, truth.host_names, measure), visited

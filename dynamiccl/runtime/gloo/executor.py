@@ -20,7 +20,7 @@ CACHED_PROGRAMS = 128
 
 class Executor:
     def __init__(self, planner: Planner, mesh: Mesh) -> None:
-        self._mesh, self._size = mesh, planner.topology.size
+        self.topology, self._mesh, self._size = planner.topology, mesh, planner.topology.size
 
         @lru_cache(CACHED_PROGRAMS)
         def prepared(

@@ -11,6 +11,7 @@ import select
 import socket
 
 from dynamiccl.runtime.control import CLOSED
+from dynamiccl.runtime.gloo.tcp import avoid_bbr
 from dynamiccl.runtime.sockets import PeerError
 
 TAG_NBYTES = 8
@@ -52,6 +53,7 @@ class Link:
 class SocketLink(Link):
     def __init__(self, peer: int, connection: socket.socket) -> None:
         super().__init__(peer, connection)
+        avoid_bbr(connection)
         self._scratch = memoryview(b"")
         self._their_tag = memoryview(bytearray(TAG_NBYTES))
         self._low_water_nbytes = 1

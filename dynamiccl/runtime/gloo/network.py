@@ -1,26 +1,24 @@
 """Gloo's part in a round: connecting the mesh, probing it, and sharing the map that plans are made from."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, cast
 
-from dynamiccl.network.discovery import Flow, Pair, discover
+from dynamiccl.network.discovery import discover
 from dynamiccl.network.topology import Topology
 from dynamiccl.plans import Planner
 from dynamiccl.runtime.gloo.executor import Executor
-from dynamiccl.runtime.gloo.flood import flood
+from dynamiccl.runtime.gloo.flood import Readings, flood
 from dynamiccl.runtime.gloo.links import SocketLink
 from dynamiccl.runtime.gloo.mesh import Mesh
+from dynamiccl.runtime.gloo.prober import Prober
+from dynamiccl.runtime.gloo.tcp import fit_window, latency_seconds
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.leader import Leader
 from dynamiccl.runtime.meeting import Members
 from dynamiccl.tuning.events import Probed
 from dynamiccl.tuning.surveyor import Surveyor
-
-FLOOD_SECONDS = 0.025
-FLOOD_ROUND_TRIPS = 12
 
 
 class Network:
@@ -33,14 +31,14 @@ class Network:
         self._surveyor: Surveyor | None = None
         self._host_of_rank: tuple[int, ...] = ()
         self._borrowed: Topology | None = None
+        self._windows_fit = False
 
     def note(self) -> None:
         return None
 
     def serve(self, request: dict) -> Any:
         if "flood" in request:
-            links = [cast(SocketLink, self.mesh.links[peer]) for peer in request["flood"]]
-            return flood(links, request["seconds"], self._timeout_seconds())
+            return self._flood(request["flood"], request["seconds"])
         try:
             if "listen" in request:
                 return self.mesh.listen(share_memory=request["listen"])
@@ -58,7 +56,9 @@ class Network:
             topology = Topology(**fields)
             self._job.share_map(self._members.ranks, topology)
             self._borrowed = self._job.shared_map(self._members.ranks)
-            self._executor = Executor(Planner(topology), self.mesh)
+            self._executor, self._windows_fit = Executor(Planner(topology), self.mesh), False
+        if self._executor and not self._windows_fit:
+            self._fit_windows(self._executor.topology)
         return self._executor
 
     def review(self, leader: Leader, notes: list[Any], quiet: bool) -> tuple[dict | None, bool]:
@@ -112,29 +112,22 @@ class Network:
 
     def _probe(self, leader: Leader) -> tuple[Topology, int]:
         rank_of = [self._host_of_rank.index(host) for host in range(max(self._host_of_rank) + 1)]
-        latency = nbytes = 0
+        prober = Prober(leader, rank_of)
+        return discover(
+            self._host_of_rank, [leader.hosts[rank] for rank in rank_of], prober.measure
+        ), prober.nbytes
 
-        def flows(pairs: list[Pair], seconds: float) -> list[Flow]:
-            nonlocal latency, nbytes
-            peers = defaultdict(list)
-            for a, b in pairs:
-                peers[rank_of[a]].append(rank_of[b])
-                peers[rank_of[b]].append(rank_of[a])
-            answers = leader.ask({rank: {"flood": each, "seconds": seconds} for rank, each in peers.items()})
-            ends = {
-                (rank, peer): end
-                for rank in peers
-                for peer, end in zip(peers[rank], answers[rank], strict=True)
-            }
-            nbytes += sum(end[2] for end in ends.values())
-            latency = max(latency, *(end[1] for end in ends.values()))
-            both = [(ends[rank_of[a], rank_of[b]], ends[rank_of[b], rank_of[a]]) for a, b in pairs]
-            return [Flow(min(there[0], back[0]), min(there[1], back[1])) for there, back in both]
+    def _flood(self, peers: list[tuple[int, float]], seconds: float) -> list[tuple[Readings, float]]:
+        links = [cast(SocketLink, self.mesh.links[peer]) for peer, _ in peers]
+        for link, (_, rate) in zip(links, peers, strict=True):
+            fit_window(link.connection, rate)
+        self._windows_fit = False
+        readings = flood(links, seconds, self._timeout_seconds())
+        return [(each, latency_seconds(link.connection)) for each, link in zip(readings, links, strict=True)]
 
-        def measure(pairs: list[Pair]) -> list[Flow]:
-            """TCP needs some round trips to reach a link's rate, so a far link gets a longer flood."""
-            seconds = max(FLOOD_SECONDS, 2 * latency * FLOOD_ROUND_TRIPS)
-            measured = flows(pairs, seconds)
-            return measure(pairs) if latency * FLOOD_ROUND_TRIPS > seconds else measured
-
-        return discover(self._host_of_rank, [leader.hosts[rank] for rank in rank_of], measure), nbytes
+    def _fit_windows(self, topology: Topology) -> None:
+        self._windows_fit = True
+        host_of = topology.host_of_rank
+        for peer, link in self.mesh.links.items():
+            if isinstance(link, SocketLink):
+                fit_window(link.connection, topology.path_rate(host_of[self._members.rank], host_of[peer]))
