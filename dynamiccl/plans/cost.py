@@ -26,7 +26,7 @@ class Software:
     """The share of a link's rate that is reached."""
 
 
-OURS = Software(60e-6, 40e-6, 15e-6, 2.5e9, 10e9, 0.99)
+OURS = Software(60e-6, 40e-6, 12e-6, 2.5e9, 10e9, 0.99)
 GLOO = Software(100e-6, 200e-6, 60e-6, 2.5e9, 2.5e9, 0.94)
 
 

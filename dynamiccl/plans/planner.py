@@ -15,7 +15,7 @@ from dynamiccl.plans.star import direct, star
 from dynamiccl.plans.stock import STOCK, stock_plans
 from dynamiccl.plans.tree import tree
 
-CHUNK_NBYTES = {"64k": 64 << 10, "256k": 256 << 10, "1m": 1 << 20}
+CHUNK_NBYTES = {"64k": 64 << 10, "256k": 256 << 10, "512k": 512 << 10, "1m": 1 << 20}
 DEFAULT_CHUNK = "256k"
 
 

@@ -63,6 +63,10 @@ def host_setup(topology: Topology, host: int) -> list[str]:
 def shaper(device: str, payload_rate: float) -> str:
     """For `tc -batch`. It limits what leaves through the device."""
     rate = payload_rate * (MTU + ETHERNET_HEADER_BYTES) / (MTU - TCP_IP_HEADER_BYTES)
-    burst = MTU + 2 * ETHERNET_HEADER_BYTES + round(max(rate * BURST_SECONDS, min(rate * LATE_SECONDS, SLOW_BURST_BYTES)))
+    burst = (
+        MTU
+        + 2 * ETHERNET_HEADER_BYTES
+        + round(max(rate * BURST_SECONDS, min(rate * LATE_SECONDS, SLOW_BURST_BYTES)))
+    )
     bucket = f"tbf rate {8 * rate:.0f}bit burst {burst} limit {QUEUE_BYTES}"
     return f"qdisc replace dev {device} root handle 1: {bucket}"

@@ -23,7 +23,7 @@ import dynamiccl
 from dynamiccl.bandit import Policy
 from dynamiccl.observe import log
 from dynamiccl.runtime import control, meeting, operators, sockets, warm_start
-from dynamiccl.runtime.gloo import executor, flood, links, mesh, network
+from dynamiccl.runtime.gloo import executor, flood, links, memory, mesh, network
 
 plans = Counter()
 """How many calls this rank has run on each plan."""
@@ -121,7 +121,7 @@ def struck(victim, moment, async_op=False, **options):
         os.kill(os.getpid(), signal.SIGSTOP)
 
     moments = {
-        "memory plan": (links.MemoryLink, "send", 21),
+        "memory plan": (memory.MemoryLink, "send", 21),
         "tcp plan": (links.SocketLink, "send", 21),
         "probe": (flood._Flow, "advance", 2),
         "round": (network.Network, "note", 4),

@@ -4,11 +4,9 @@ An asynchronous call never waits for a decision, because under stock it would no
 *held* instead, and so is every call behind it, since Gloo matches calls by their order.
 """
 
-import _signal  # type: ignore[import-not-found]
 import threading
 from collections.abc import Callable
 from functools import partial
-from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from time import perf_counter
 from typing import Any
 
@@ -30,7 +28,6 @@ from dynamiccl.runtime.torch_api import Boxed
 
 # Up to this size, handing a synchronous call to another thread would be a good part of its time.
 INLINE_NBYTES = 4 << 20
-_SIGNALS = [int(number) for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGALRM)]
 
 
 class GlooEngine(Group):
@@ -67,7 +64,7 @@ class GlooEngine(Group):
         if call.arm == STOCK:
             return self._start_stock(call, is_async)
         assert message is not None
-        inline = message.nbytes <= INLINE_NBYTES and not _handles_signals() and not torch_api.is_profiling()
+        inline = message.nbytes <= INLINE_NBYTES and not torch_api.is_profiling()
         if inline and self._plans.claim():
             try:
                 self._execute(call)
@@ -203,12 +200,3 @@ def _value(work: dist.Work) -> Any:
         return work.get_future().value()
     except RuntimeError:  # some of Gloo's calls have no future
         return []
-
-
-def _handles_signals() -> bool:
-    """A handler could run in the middle of a plan, and Lightning's make collective calls."""
-    for number in _SIGNALS:
-        handler = _signal.getsignal(number)  # the public function takes ten times as long
-        if callable(handler) and handler is not _signal.default_int_handler:
-            return True
-    return False

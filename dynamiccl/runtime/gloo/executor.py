@@ -82,8 +82,8 @@ class Executor:
             before = left
             for link, queue in sending:
                 if queue and link.can_send:
-                    start, stop, chunk, turn, _, _ = queue[-1]
-                    if turns[chunk] >= turn and link.send((target if turn else source)[start:stop]):
+                    start, stop, chunk, turn, _, _ = transfer = queue[-1]
+                    if turns[chunk] >= turn and link.send(transfer, (target if turn else source)[start:stop]):
                         queue.pop()
                         left -= 1
             for link, queue in receiving:

@@ -1,15 +1,13 @@
-"""The two ways for chunks to reach a peer: a TCP connection, and memory shared within a host.
+"""How chunks reach a peer, and the link that does it over TCP.
 
-Neither ever blocks. A call's chunks carry its tag, so that ranks whose calls differ get an error and not
+No link ever blocks. A call's chunks carry its tag, so that ranks whose calls differ get an error and not
 each other's bytes.
 """
 
-import mmap
-import os
-import secrets
 import select
 import socket
 
+from dynamiccl.plans.program import Transfer
 from dynamiccl.runtime.control import CLOSED
 from dynamiccl.runtime.gloo.tcp import avoid_bbr
 from dynamiccl.runtime.sockets import PeerError
@@ -32,7 +30,7 @@ class Link:
     def begin(self, tag: bytes) -> None:
         raise NotImplementedError
 
-    def send(self, chunk: memoryview) -> bool:
+    def send(self, transfer: Transfer, chunk: memoryview) -> bool:
         """Whether the chunk has gone. If not, call again with the same chunk."""
         raise NotImplementedError
 
@@ -63,7 +61,7 @@ class SocketLink(Link):
         # Negative while the tag, which goes ahead of the call's first chunk, is under way.
         self._sent = self._received = -TAG_NBYTES
 
-    def send(self, chunk: memoryview) -> bool:
+    def send(self, transfer: Transfer, chunk: memoryview) -> bool:
         sent = self._sent
         try:
             parts = [self._tag[sent:], chunk] if sent < 0 else [chunk[sent:]]
@@ -113,125 +111,3 @@ class SocketLink(Link):
     def wake(self, events: int) -> None:
         self.can_send |= events != select.POLLIN
         self.can_receive |= events != select.POLLOUT
-
-
-SLOTS = 4
-HEADER_NBYTES = 64
-FILLED, FREED = b"\1", b"\0"
-
-
-class MemoryLink(Link):
-    """A ring of slots each way, in memory that has no name and so ends with the two processes.
-
-    Slots change hands by a byte on a Unix socket. The kernel's locks order those bytes after the slot's
-    contents on every architecture, which plain flags in shared memory would not on ARM.
-    """
-
-    send_event = select.POLLIN
-
-    def __init__(self, peer: int, connection: socket.socket, slot_nbytes: int, creates: bool) -> None:
-        stride = HEADER_NBYTES + slot_nbytes
-        self._memory = (_offer if creates else _take)(connection, 2 * SLOTS * stride)
-        super().__init__(peer, connection)
-        view = memoryview(self._memory)
-        slots = [view[start : start + stride] for start in range(0, len(view), stride)]
-        ends = [(slot[:TAG_NBYTES], slot[HEADER_NBYTES:]) for slot in slots]
-        self._outbox, self._inbox = (ends[:SLOTS], ends[SLOTS:]) if creates else (ends[SLOTS:], ends[:SLOTS])
-        self._sent = self._received = 0
-        self._free, self._filled, self._owed = SLOTS, 0, 0
-
-    def begin(self, tag: bytes) -> None:
-        self._tag = tag
-
-    def send(self, chunk: memoryview) -> bool:
-        if not self._free:
-            self._listen()
-        if not self._free:
-            self.can_send = False
-            return False
-        tag, slot = self._outbox[self._sent % SLOTS]
-        tag[:] = self._tag
-        slot[: len(chunk)] = chunk
-        self._sent += 1
-        self._free -= 1
-        if not self._ring(FILLED):
-            raise PeerError([self.peer], CLOSED)
-        return True
-
-    def receive(self, nbytes: int, place: memoryview | None) -> memoryview | None:
-        if not self._filled:
-            self._listen()
-        if not self._filled:
-            self.can_receive = False
-            return None
-        tag, slot = self._inbox[self._received % SLOTS]
-        if tag != self._tag:
-            raise PeerError([self.peer], MISMATCH)
-        if place is None:
-            return slot[:nbytes]
-        place[:] = slot[:nbytes]
-        return place
-
-    def release(self) -> None:
-        self._received += 1
-        self._filled -= 1
-        self._owed += 1
-        if self._owed >= SLOTS // 2:  # fewer ride with the next chunk
-            self._ring(b"")
-
-    def wake(self, events: int) -> None:
-        self.can_send = self.can_receive = True
-
-    def close(self) -> None:
-        super().close()
-        self._outbox = self._inbox = []
-        del self._memory  # unmapped with its last view
-
-    def _ring(self, news: bytes) -> bool:
-        try:
-            self.connection.send(news + FREED * self._owed, socket.MSG_NOSIGNAL)
-        except OSError:
-            return False
-        self._owed = 0
-        return True
-
-    def _listen(self) -> None:
-        try:
-            news = self.connection.recv(2 * SLOTS)
-        except BlockingIOError:
-            return
-        except OSError:
-            news = b""
-        if not news:
-            raise PeerError([self.peer], CLOSED)
-        filled = news.count(FILLED)
-        self._filled += filled
-        self._free += len(news) - filled
-        self.can_send = self.can_receive = True
-
-
-def _offer(connection: socket.socket, nbytes: int) -> mmap.mmap:
-    descriptor = os.memfd_create("dynamiccl")
-    try:
-        os.fchmod(descriptor, 0o600)
-        # Now, as an error, and not later as SIGBUS.
-        os.posix_fallocate(descriptor, 0, nbytes)
-        memory = mmap.mmap(descriptor, nbytes)
-        memory[TAG_NBYTES:HEADER_NBYTES] = proof = secrets.token_bytes(HEADER_NBYTES - TAG_NBYTES)
-        socket.send_fds(connection, [proof], [descriptor])
-        return memory
-    finally:
-        os.close(descriptor)
-
-
-def _take(connection: socket.socket, nbytes: int) -> mmap.mmap:
-    proof, descriptors, *_ = socket.recv_fds(connection, HEADER_NBYTES - TAG_NBYTES, 1)
-    if not descriptors:
-        raise OSError("no shared memory was passed")
-    try:
-        memory = mmap.mmap(descriptors[0], nbytes)
-    finally:
-        os.close(descriptors[0])
-    if memory[TAG_NBYTES:HEADER_NBYTES] != proof:
-        raise OSError("the memory is not shared")
-    return memory

@@ -8,11 +8,12 @@ from contextlib import suppress
 
 from dynamiccl.runtime import sockets
 from dynamiccl.runtime.clocks import machine
-from dynamiccl.runtime.gloo.links import SLOTS, Link, MemoryLink, SocketLink
+from dynamiccl.runtime.gloo.links import Link, SocketLink
+from dynamiccl.runtime.gloo.memory import SLOTS_PER_PEER, MemoryLink, Outbox
 
 LARGEST_CHUNK_NBYTES = 1 << 20
-SHARED_NBYTES = 24 << 20
-"""The most that one rank maps, up to 48 ranks on a host."""
+OUTBOX_NBYTES = 12 << 20
+"""The most that one rank allocates, up to 65 ranks on a host."""
 SMALLEST_SLOT_NBYTES = 64 << 10
 
 
@@ -44,7 +45,7 @@ class Mesh:
         assert self._door is not None
         crowd = max(Counter(card["host"] for card in cards).values())
         while crowd > 1 and self.chunk_nbytes > max(
-            SMALLEST_SLOT_NBYTES, SHARED_NBYTES // (2 * SLOTS * (crowd - 1))
+            SMALLEST_SLOT_NBYTES, OUTBOX_NBYTES // (SLOTS_PER_PEER * (crowd - 1))
         ):
             self.chunk_nbytes //= 2
         try:
@@ -55,8 +56,11 @@ class Mesh:
             if not self._door.wait(range(self.rank + 1, len(cards)), sockets.CONNECT_SECONDS):
                 raise TimeoutError("a peer did not connect")
             self._connections |= self._door.peers
-            for peer, connection in self._connections.items():
-                self._add(peer, connection)
+            local = {peer: each for peer, each in self._connections.items() if each.family == socket.AF_UNIX}
+            if local:
+                outbox = Outbox(list(local.values()), self.chunk_nbytes)
+            for peer, each in self._connections.items():
+                self.links[peer] = MemoryLink(peer, each, outbox) if peer in local else SocketLink(peer, each)
         finally:
             self._door.close()
 
@@ -77,9 +81,3 @@ class Mesh:
             connections |= self._door.peers
         for connection in connections.values():
             connection.close()
-
-    def _add(self, peer: int, connection: socket.socket) -> None:
-        if connection.family == socket.AF_UNIX:
-            self.links[peer] = MemoryLink(peer, connection, self.chunk_nbytes, creates=peer < self.rank)
-        else:
-            self.links[peer] = SocketLink(peer, connection)

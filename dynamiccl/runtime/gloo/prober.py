@@ -62,8 +62,9 @@ class Prober:
             {rank: {"flood": each, "seconds": seconds} for rank, each in peers.items()}
         )
         curves, latency = {}, {}
-        for rank, answer in answers.items():
-            for (peer, _), (readings, latency[peer, rank]) in zip(peers[rank], answer, strict=True):
+        for rank, each in peers.items():
+            for (peer, _), (readings, seconds_away) in zip(each, answers[rank], strict=True):
+                latency[peer, rank] = seconds_away
                 curves[peer, rank] = np.array(readings) - [self._leader.clocks.offsets[rank], 0]
                 self.nbytes += readings[-1][1]
         latencies = [min(latency[a, b], latency[b, a]) for a, b in pairs]
