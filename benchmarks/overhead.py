@@ -1,76 +1,84 @@
-"""What we add to a job: CPU for a call that goes to stock, CPU for metrics, and memory."""
+"""What we add to a job: CPU for a call that goes to stock, CPU for a scrape, and memory."""
 
 import json
 import sys
 import threading
 import time
-from statistics import median
+from contextlib import nullcontext
+from statistics import fmean
 
+import psutil
+import torch
+import torch.distributed as dist
+from prometheus_client import CollectorRegistry, generate_latest
+
+import dynamiccl
 from benchmarks.harness import launch
+from dynamiccl.runtime import torch_api
 
-CALLS, PAIRS = 20_000, 5
+BATCH_CALLS, PAIRS = 100, 30
 
 
-def worker(kind):
-    import psutil
-    import torch
-    import torch.distributed as dist
-    from prometheus_client import CollectorRegistry, generate_latest
+def python_seconds():
+    """Of every thread but Gloo's, whose spinning is noisy and no part of what we add."""
+    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate()]
+    return sum(map(time.clock_gettime, clocks))
 
-    import dynamiccl
 
-    dist.init_process_group("gloo")
-    small, large = torch.ones(256), torch.ones(4 << 20)
-    for tensor in small, large:
-        dist.all_reduce(tensor.zero_())
+def added_microseconds():
+    """Batches alternate between passing through the dispatcher key that we use and skipping it."""
+    tensor, ours = torch.zeros(256), torch._C.DispatchKeySet(torch.DispatchKey.BackendSelect)
+
+    def batch(skipping):
+        with torch._C._ExcludeDispatchKeyGuard(ours) if skipping else nullcontext():
+            began = python_seconds()
+            for _ in range(BATCH_CALLS):
+                dist.all_reduce(tensor)
+            return (python_seconds() - began) / BATCH_CALLS * 1e6
+
+    for _ in range(8):
+        batch(skipping=False)
+    pairs = [(batch(skipping=False), batch(skipping=True)) for _ in range(PAIRS)]
+    return (
+        f"{fmean(a - b for a, b in pairs):.0f} µs of CPU added to stock's {fmean(b for _, b in pairs):.0f} µs"
+    )
+
+
+def stock_call():
+    dynamiccl.enable(summary=False, arm="stock")
+    return added_microseconds()
+
+
+def empty_python_kernel():
+    stock = torch_api.stock_of("allreduce_")
+    torch_api.intercept({"allreduce_": lambda keys, *args: stock(keys, args)})
+    return added_microseconds()
+
+
+def memory():
+    small, large = torch.zeros(256), torch.zeros(4 << 20)
+    dist.all_reduce(large)
     process, registry = psutil.Process(), CollectorRegistry()
     before = process.memory_info().rss
-    if kind != "plain":
-        dynamiccl.enable(summary=False, arm=None if kind == "memory" else "stock", registry=registry)
-    if kind == "memory":
-        result = []
-        for call in range(1, 100_001):
-            dist.all_reduce(large if call % 100 == 0 else small)
-            if call % 25_000 == 0:
-                result.append((process.memory_info().rss - before) / 2**20)
-        began = time.process_time()
-        for _ in range(100):
-            generate_latest(registry)
-        result = {"mebibytes": result, "scrape_seconds": (time.process_time() - began) / 100}
-    else:
-        for calls in 3000, CALLS:
-            began = _python_seconds()
-            for _ in range(calls):
-                dist.all_reduce(small)
-        result = (_python_seconds() - began) / CALLS
-    if dist.get_rank() == 0:
-        print(json.dumps(result))
+    dynamiccl.enable(summary=False, registry=registry)
+    extra = []
+    for call in range(1, 100_001):
+        dist.all_reduce(large if call % 100 == 0 else small)
+        if call % 25_000 == 0:
+            extra.append(f"{(process.memory_info().rss - before) / 2**20:.1f}")
+    began = time.process_time()
+    for _ in range(100):
+        generate_latest(registry)
+    scrape = f"a scrape takes {(time.process_time() - began) * 10:.1f} ms of CPU"
+    return f"{', '.join(extra)} MiB more after each 25,000 calls, with 16 MiB in flight; {scrape}"
+
+
+CASES = {case.__name__: case for case in (stock_call, empty_python_kernel, memory)}
+
+if __name__ == "__main__" and sys.argv[1:]:
+    dist.init_process_group("gloo")
+    print(json.dumps(CASES[sys.argv[1]]()))
     dist.destroy_process_group()
-
-
-def _python_seconds():
-    """Of every thread but Gloo's, whose spinning is noisy and no part of what we add."""
-    return sum(
-        time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) for thread in threading.enumerate()
-    )
-
-
-def main():
-    def run(kind):
-        return launch(2, [sys.executable, "-m", "benchmarks.overhead", kind])
-
-    added = [run("stock") - run("plain") for _ in range(PAIRS)]
-    print(
-        f"a call that goes to stock: {median(added) * 1e6:.1f} µs of CPU added "
-        f"({min(added) * 1e6:.1f} to {max(added) * 1e6:.1f})"
-    )
-    memory = run("memory")
-    print(
-        "extra memory after each 25,000 calls, 16 MiB in flight:",
-        *(f"{each:.1f} MiB" for each in memory["mebibytes"]),
-    )
-    print(f"a scrape: {memory['scrape_seconds'] * 1e3:.1f} ms of CPU")
-
-
-if __name__ == "__main__":
-    worker(sys.argv[1]) if sys.argv[1:] else main()
+elif __name__ == "__main__":
+    for name in CASES:
+        print(f"{name}: {launch(2, [sys.executable, '-m', 'benchmarks.overhead', name])}", flush=True)

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import time
+import warnings
 from datetime import timedelta
 
 import torch
@@ -36,6 +37,7 @@ def main():
     parser.add_argument("--steps", type=int, default=120)
     parser.add_argument("--fsdp", action="store_true")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # of in-place changes, which we do not make
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.manual_seed(0)
     model, layers = {"mlp": mlp, "transformer": transformer}[args.model](args.width)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from dynamiccl.plans import STOCK
 from dynamiccl.tuning.messages import Decision, size_class
 from dynamiccl.tuning.tuner import FIRST
 
@@ -44,6 +45,8 @@ class Epochs:
         """What the backend needs to run this epoch's arms."""
         self._decision: Decision | None = decision
         self._timing = True
+        self.coasting = False
+        """In a tail in which every arm is stock."""
         self._arms = decision.arms
         self._calls_left, self._nbytes_left = decision.window
 
@@ -68,7 +71,7 @@ class Epochs:
         if not self._timing:
             window.tail.append((collective, nbytes))
             if ended:
-                self._decision = None
+                self._decision, self.coasting = None, False
             return arm or decision.default, window, None
 
         window.samples.append(sample := Sample(collective, nbytes))
@@ -78,4 +81,6 @@ class Epochs:
             self._calls_left, self._nbytes_left = decision.tail
             if window.quiet:
                 self._decision = None
+            else:
+                self.coasting = {decision.default, *self._arms.values()} == {STOCK}
         return arm or decision.default, window, sample

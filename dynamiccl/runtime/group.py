@@ -53,6 +53,10 @@ class Group:
     def timeout_seconds(self) -> float:
         return torch_api.timeout_seconds(self.backend)
 
+    def coasts(self, operator: Any, args: tuple) -> bool:
+        """A short cut: true if the call has been counted, and needs nothing more than to go to stock."""
+        return False
+
     def ready(self) -> bool:
         """Whether the next call can be placed without waiting."""
         return self.epochs.ready() or self._on_stock or self.failure is not None

@@ -36,10 +36,15 @@ class Message:
     root: int = 0
     result: Any = None
     """What the call's future holds, if not the outputs."""
+    op: str | None = None
+    """Set by `understood`."""
 
-    @property
-    def op(self) -> str:
-        return _OPS[self.boxed_op.op()][0]
+    def understood(self) -> bool:
+        """Whether Gloo has this reduction for this type. Asking torch for it is slow, so this is put off."""
+        if self.boxed_op is None:
+            return True
+        self.op, dtypes = _OPS.get(self.boxed_op.op(), (None, ()))
+        return self.inputs[0].dtype in dtypes
 
 
 def _message(
@@ -47,9 +52,14 @@ def _message(
 ) -> Message | None:
     if not inputs:
         return None
-    dtype, device = inputs[0].dtype, inputs[0].device
-    if dtype not in (_DTYPES if op is None else _OPS.get(op.op(), ("", ()))[1]):
+    first = inputs[0]
+    dtype = first.dtype
+    if dtype not in _DTYPES:
         return None
+    if inputs is outputs and len(inputs) == 1:  # the usual call, kept cheap
+        nbytes = first.nbytes if first.layout is torch.strided else 0
+        return Message(collective, inputs, outputs, nbytes, op, root) if nbytes else None
+    device = first.device
     for tensor in inputs if inputs is outputs else (*inputs, *outputs):
         if tensor.dtype is not dtype or tensor.layout is not torch.strided or tensor.device != device:
             return None

@@ -18,7 +18,7 @@ class Shielded:
     """An engine whose calls no handler interrupts. A plain Ctrl-C still does."""
 
     def __init__(self, engine: Any) -> None:
-        self.engine = engine
+        self.engine, self.coasts = engine, engine.coasts
 
     def call(self, operator: Any, keys: Any, args: tuple) -> Any:
         handlers = {}

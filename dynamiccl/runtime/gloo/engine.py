@@ -38,6 +38,20 @@ class GlooEngine(Group):
         self._plans, self._watches = Lane(job.pool), Lane(job.pool)
         self._held = 0
 
+    def coasts(self, operator: Operator, args: tuple) -> bool:
+        if not self.epochs.coasting or not (message := operator.read(self._size, *args)):
+            return False
+        for tensor in (
+            message.inputs if message.inputs is message.outputs else (*message.inputs, *message.outputs)
+        ):
+            if not (tensor.is_cpu and tensor.is_contiguous()):
+                return False
+        with self.lock:
+            if self._held or self.failure or not self.epochs.coasting:
+                return False
+            self.epochs.place(message.collective, message.nbytes)
+        return True
+
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
         message = operator.read(self._size, *args)
         if message and not message.inputs[0].is_cpu:
@@ -87,7 +101,8 @@ class GlooEngine(Group):
         self._network.mesh.close()
 
     def _place(self, call: Call) -> None:
-        if call.message:
+        # While coasting, every call counts, because `coasts` does not look at the reduction.
+        if call.message and (self.epochs.coasting or call.message.understood()):
             call.arm, call.window, call.sample = self.place(call.message.collective, call.message.nbytes)
             call.executor = self.epochs.context
 

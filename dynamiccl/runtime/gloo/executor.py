@@ -42,7 +42,7 @@ class Executor:
         )
         dtype, rank = inputs[0].dtype, self._mesh.rank
         program, tag = self._prepared(arm, collective, message.root, nbytes, dtype.itemsize)
-        math = None if message.boxed_op is None else arithmetic(dtype, message.op)
+        math = arithmetic(dtype, message.op) if message.op else None
         shard = slice(nbytes // self._size * rank, nbytes // self._size * (rank + 1))
 
         if collective == "all_gather":

@@ -92,7 +92,7 @@ class NcclEngine(Group):
 
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
         message = operator.read(self.members.size, *args) if self._observing else None
-        if message is None or gpu.in_open_group():
+        if message is None or not message.understood() or gpu.in_open_group():
             return operator.work(keys, args)
         device = message.inputs[0].device
         if gpu.capturing(device):
