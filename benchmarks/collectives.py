@@ -60,7 +60,17 @@ def measure(name, case):
     sizes = [parse_size(size) for size in case.sizes.split(",")]
     with cluster(case.network) as where:
         rows = launch(
-            where, [*DYNAMICCL, "bench", "--json", "--sizes", case.sizes, "--collective", case.collective]
+            where,
+            [
+                *DYNAMICCL,
+                "bench",
+                "--json",
+                "--seconds=3",
+                "--sizes",
+                case.sizes,
+                "--collective",
+                case.collective,
+            ],
         )
         mpi = open_mpi(where, sizes) if case.mpi else [None] * len(sizes)
     for row, mpi_seconds in zip(rows, mpi, strict=True):

@@ -7,7 +7,7 @@ from statistics import fmean, median, stdev
 
 from benchmarks.harness import chosen, cluster, even, racks, train
 
-PAIRS, T_95 = 5, 2.776
+PAIRS, T_95 = 4, 3.182
 
 
 def compare(network, flags):

@@ -50,10 +50,11 @@ def discover(host_of_rank: Sequence[int], host_names: Sequence[str], measure: Me
     rack_of = {host: number for number, rack in enumerate(racks) for host in rack}
     inside = {pair: flow for pair, flow in survey.flows.items() if rack_of[pair[0]] == rack_of[pair[1]]}
     across = [flow for pair, flow in survey.flows.items() if pair not in inside]
-    host_rates: dict[int, float] = defaultdict(float)
-    for pair, flow in inside.items():
-        for host in pair:
-            host_rates[host] = max(host_rates[host], flow.rate)
+    sent, received = [0.0] * hosts, [0.0] * hosts
+    for (a, b), flow in inside.items():
+        for source, sink, rate in (a, b, flow.there), (b, a, flow.back):
+            sent[source], received[sink] = max(sent[source], rate), max(received[sink], rate)
+    host_rates = list(map(min, sent, received))
     uplink_rates = survey.uplink_rates(racks) if len(racks) > 1 else [survey.fastest]
     # A host alone in its rack has one link as far as flows can tell, and the uplink stands for it.
     rates = tuple(host_rates[host] or max(survey.fastest, *uplink_rates) for host in range(hosts))

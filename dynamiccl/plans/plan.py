@@ -66,9 +66,10 @@ class Plan:
     trees: Trees
     chunk_nbytes: int
     """Slices travel in chunks of at most this size, so that every level of a tree works at once."""
-    interleaved: bool = False
-    """Pass each chunk on while it is still in cache. Otherwise a link finishes one level's traffic
-    before the next level's, and so never waits for an answer from the other end."""
+    lead_nbytes: int = 0
+    """How far, within a slice, one level's traffic runs ahead of the next on a link that carries both.
+    Enough that the link never waits for an answer from its other end, and little enough that the last
+    level is not left with a backlog. At 0, a chunk is passed on while it is still in cache."""
 
     def chunks(self, nbytes: int) -> int:
         """How many chunks the largest slice of a message has."""

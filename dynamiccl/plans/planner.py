@@ -17,6 +17,8 @@ from dynamiccl.plans.tree import tree
 
 CHUNK_NBYTES = {"64k": 64 << 10, "256k": 256 << 10, "512k": 512 << 10, "1m": 1 << 20}
 DEFAULT_CHUNK = "256k"
+QUEUE_SECONDS = 4e-3
+LEAST_LEAD_NBYTES, MOST_LEAD_NBYTES = 256 << 10, 64 << 20
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class Planner:
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
+        rates = topology.host_rates + (topology.uplink_rates if len(topology.uplink_rates) > 1 else ())
+        in_flight = min(rates) * (QUEUE_SECONDS + 4 * topology.cross_latency)
+        self._lead_nbytes = int(min(max(LEAST_LEAD_NBYTES, in_flight), MOST_LEAD_NBYTES))
         self._trees: dict[tuple[str, str, int], Trees] = {}
         self._loads: dict[tuple, list[tuple[Plan, Load]]] = {}
 
@@ -62,7 +67,9 @@ class Planner:
         key = name, collective, root
         if key not in self._trees:
             self._trees[key] = FAMILIES[name].trees(collective, self.topology, root)
-        return Plan(collective, self._trees[key], chunk_nbytes, interleaved=FAMILIES[name].local)
+        return Plan(
+            collective, self._trees[key], chunk_nbytes, 0 if FAMILIES[name].local else self._lead_nbytes
+        )
 
     def seconds(self, arm: str, collective: str, nbytes: int, network: Topology | None = None) -> float:
         """The arm's predicted time. `network` prices it on another topology than it was planned for."""

@@ -40,6 +40,7 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
     trees = plan.trees
     shares = [0, *accumulate(trees.shares.tolist())]
     chunk_items = max(1, plan.chunk_nbytes // itemsize)
+    lead = max(1, plan.lead_nbytes // plan.chunk_nbytes)
     reducing, sharing = plan.collective in REDUCING, plan.collective in SHARING
     top_level = int(trees.heights.max()) if reducing else 0
     timed: list[tuple[tuple[int, int, int], bool, int, Transfer]] = []
@@ -72,7 +73,7 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
                 (first + (last - first) * edge // pieces) * itemsize for edge in (piece, piece + 1)
             )
             for level, is_send, peer, turn, combine, final in steps:
-                clock = (piece + level, -level, row) if plan.interleaved else (level, piece, row)
+                clock = piece + level * lead, -level, row
                 timed.append((clock, is_send, peer, Transfer(start, stop, chunk, turn, combine, final)))
             chunk += 1
 

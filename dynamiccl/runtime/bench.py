@@ -67,10 +67,13 @@ def run(options: Options, collective: str, sizes: list[int], seconds: float, as_
 def caller(collective: str, nbytes: int) -> Callable[[], object]:
     whole = torch.zeros(nbytes // 4)
     part = torch.zeros(len(whole) // dist.get_world_size() if collective in SHARDED else 0)
+    # torch 2.13 renamed these, and warns of the old names.
+    gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     return {
         "all_reduce": lambda: dist.all_reduce(whole),
-        "all_gather": lambda: dist.all_gather_into_tensor(whole, part),
-        "reduce_scatter": lambda: dist.reduce_scatter_tensor(part, whole),
+        "all_gather": lambda: gather(whole, part),
+        "reduce_scatter": lambda: scatter(part, whole),
         "broadcast": lambda: dist.broadcast(whole, 0),
         "reduce": lambda: dist.reduce(whole, 0),
     }[collective]

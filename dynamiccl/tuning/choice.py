@@ -59,6 +59,7 @@ class Choice:
         self._recent: dict[str, deque[float]] = {}
         self._shifts: dict[str, Shift] = {}
         self._pending: str | None = None
+        self._cold = True
 
     @property
     def estimates(self) -> dict[str, float]:
@@ -111,6 +112,10 @@ class Choice:
     def record(self, arm: str, throughput: float) -> float | None:
         """Returns the arm's old throughput if it has shifted."""
         self._pending = None
+        if self._cold and arm != STOCK and arm in self._priors:
+            # The first plan after a probe finds cold connections and buffers, which are not its fault.
+            self._cold = False
+            return None
         self.controller.update(arm, throughput)
         self._recent.setdefault(arm, deque(maxlen=3)).append(throughput)
         old = self._shifts.setdefault(arm, Shift(throughput)).record(throughput)

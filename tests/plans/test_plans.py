@@ -80,7 +80,9 @@ def test_plan_matches_arithmetic(family, collective, topology, count, chunk, roo
     root %= size
     shard = count % 7 + 1
     inputs = rng.integers(-(10**9), 10**9, (size, shard * size if collective in SHARDED else count))
-    plan = replace(Planner(topology).plan(family, collective, root), chunk_nbytes=chunk)
+    plan = replace(
+        Planner(topology).plan(family, collective, root), chunk_nbytes=chunk, lead_nbytes=count % 4 * chunk
+    )
     values, finals = run(plan, inputs, rng)
 
     own = [slice(rank * shard, (rank + 1) * shard) for rank in range(size)]

@@ -42,7 +42,7 @@ class Prober:
             if together and self._flood_seconds(precise) < 2 * seconds:
                 break
         rates = [_rate(curve, *((began, ended) if together else ()), seconds=seconds) for curve in curves]
-        flows = [Flow(*rates[2 * n : 2 * n + 2], latency) for n, latency in enumerate(latencies)]
+        flows = [Flow(rates[2 * n], rates[2 * n + 1], latency) for n, latency in enumerate(latencies)]
         for pair, flow in zip(map(frozenset, ranks), flows, strict=True):
             self._rates[pair] = max(self._rates.get(pair, 0.0), flow.there, flow.back)
         return flows
