@@ -3,7 +3,10 @@
 import tempfile
 from functools import partial
 from math import exp, log, sqrt
+from pathlib import Path
 from statistics import fmean, median, stdev
+
+from matplotlib.figure import Figure
 
 from benchmarks.harness import chosen, cluster, even, racks, train
 
@@ -42,6 +45,7 @@ def moving_uplink(steps_each=35):
 
     with cluster(racks([0, 1, 2, 0, 2, 1])) as bed:
         stock, tuned = run(bed, None), run(bed, "")
+        _plot(stock, tuned, steps_each)
         ratios = []
         for slow in 1, 2:
             slow_down(bed, slow)
@@ -49,6 +53,23 @@ def moving_uplink(steps_each=35):
             ratios.append(median(tuned["steps"][slow * steps_each + 9 :][:5]) / best)
     after = " and ".join(f"{ratio:.2f}" for ratio in ratios)
     return f"{_versus(stock, tuned)}; steps 10 to 14 after each change take {after} of the best plan's"
+
+
+def _plot(stock, tuned, steps_each):
+    figure = Figure(figsize=(7.5, 2.8), layout="constrained")
+    axes = figure.subplots()
+    for name, run, colour in ("stock", stock, "grey"), ("dynamiccl", tuned, "tab:blue"):
+        axes.plot(range(1, len(run["steps"]) + 1), run["steps"], color=colour, label=name)
+    for change in 1, 2:
+        axes.axvline(
+            change * steps_each, color="tab:red", linestyle=":", label="the slow uplink moves" * (change == 1)
+        )
+    axes.set(
+        xlabel="step", ylabel="seconds", ylim=0, title="DDP on the testbed: 6 ranks scattered over 3 racks"
+    )
+    axes.legend(ncols=3, loc="lower center", frameon=False, borderpad=0)
+    Path("build").mkdir(exist_ok=True)
+    figure.savefig("build/drift.png", dpi=110)
 
 
 def no_harm(network, flags):
@@ -83,8 +104,8 @@ CASES = {
     "fsdp-5": partial(compare, racks([0, 1, 1, 0, 1]), "--fsdp --model mlp --width 555 --steps 30"),
     "moving-uplink": moving_uplink,
     "warm-start": warm_start,
-    "even": partial(no_harm, even(4), "--steps 290"),
-    "compute-bound": partial(no_harm, 2, "--batch 48 --steps 260"),
+    "even": partial(no_harm, even(4), "--steps 310"),
+    "compute-bound": partial(no_harm, 2, "--batch 48 --steps 310"),
 }
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from statistics import median_low
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dynamiccl.bandit import Controller
 from dynamiccl.options import Options
@@ -14,9 +14,12 @@ MOST_PLANS, MOST_PER_FAMILY = 5, 2
 # The model is good where the wire is the limit, and rough where software is.
 HOPELESS_RATIO, HOPELESS_SECONDS = 1.25, 1e-3
 UNPROVEN_GAIN = 1.1
+# Of a whole step's collectives: against stock as modelled, or else as measured.
+MODELLED_GAIN, MEASURED_GAIN = 1.15, 1.4
 # Equal arms would otherwise take turns as the best.
 LEAST_GAIN = 0.01
 UNPROVEN_RISK = 0.25
+RECENT = 3
 
 
 class Menu(Protocol):
@@ -41,10 +44,30 @@ def shortlist(predicted_seconds: Mapping[str, float]) -> dict[str, float]:
     return kept
 
 
-def promising(priors: Mapping[str, float | None], stock_throughput: float) -> str:
+def promising(priors: Mapping[str, float | None]) -> str:
     """The model alone may move a job off stock, but only for a clear gain."""
-    favourite = max(priors, key=lambda arm: priors[arm] or 0, default=STOCK)
-    return favourite if (priors.get(favourite) or 0) > UNPROVEN_GAIN * stock_throughput else STOCK
+    favourite = max(priors, key=lambda arm: priors[arm] or 0)
+    return favourite if (priors[favourite] or 0) > UNPROVEN_GAIN * (priors[STOCK] or 0) else STOCK
+
+
+class Prospect(NamedTuple):
+    """Seconds for each byte."""
+
+    best_modelled: float
+    stock_modelled: float
+    stock_measured: float
+
+
+def stock_suffices(step: list[tuple[float, Prospect | None]]) -> bool:
+    """Whether stock is about as quick as any plans could be, given a step's bytes at each size.
+
+    Plans take CPU from the job, and a few looks at them among overlapping calls cannot show a small gain.
+    """
+    known = [[nbytes * seconds for seconds in prospect] for nbytes, prospect in step if prospect]
+    if not known or len(known) < len(step):
+        return False
+    best, modelled, measured = map(sum, zip(*known, strict=True))
+    return modelled < MODELLED_GAIN * best and measured < MEASURED_GAIN * best
 
 
 class Choice:
@@ -79,11 +102,11 @@ class Choice:
         if arm in self._recent:
             return median_low(self._recent[arm])
         if (
-            arm in self._priors
-            and self.best in self._priors
-            and self.best != STOCK
+            STOCK not in (arm, self.best)
+            and {arm, self.best} <= self._priors.keys()
             and self.best in self._recent
         ):
+            # The model errs alike for all plans.
             return self._priors[arm] / self._priors[self.best] * median_low(self._recent[self.best])
         return self._priors.get(arm)
 
@@ -101,10 +124,12 @@ class Choice:
             return self.best
         among = [arm for arm in self.controller.arms if affords_per_byte(self.loss_per_byte(arm))]
         # The shortlisted plans are close, and the model cannot rank them, so each gets one look first.
-        if unseen := [
-            arm for arm in among if arm in self._priors and arm not in self._recent and arm != STOCK
-        ]:
-            return max(unseen, key=self._priors.__getitem__)
+        # So does stock, unless it is far behind.
+        unseen = [arm for arm in among if arm in self._priors and arm not in self._recent]
+        if STOCK in unseen and self._priors[STOCK] * HOPELESS_RATIO < median_low(self._recent[self.best]):
+            unseen.remove(STOCK)
+        if unseen:
+            return max(unseen, key=lambda arm: (arm == STOCK, self._priors[arm]))
         if self._pending not in among:
             self._pending = self.controller.select(among)
         return self._pending
@@ -117,17 +142,26 @@ class Choice:
             self._cold = False
             return None
         self.controller.update(arm, throughput)
-        self._recent.setdefault(arm, deque(maxlen=3)).append(throughput)
+        self._recent.setdefault(arm, deque(maxlen=RECENT)).append(throughput)
         old = self._shifts.setdefault(arm, Shift(throughput)).record(throughput)
         self._rank()
         return old
+
+    def prospect(self) -> Prospect | None:
+        if STOCK not in self._priors:
+            return None
+        recent = self._recent.get(STOCK, ())
+        seen = max(recent) if len(recent) == RECENT else self._priors[STOCK]
+        return Prospect(1 / max(self._priors.values()), 1 / self._priors[STOCK], 1 / seen)
 
     def _rank(self) -> None:
         now = {arm: median_low(recent) for arm, recent in self._recent.items()}
         favourite = self.controller.best
         if list(now) == [STOCK]:
-            self.best = promising(self._priors, now[STOCK])
+            self.best = promising(self._priors | now)
         elif favourite not in now:
             self.best = max(now, key=now.__getitem__)
-        elif now[favourite] > now.get(self.best, 0) * (1 + max(LEAST_GAIN, self._shifts[favourite].noise)):
-            self.best = favourite
+        else:
+            margin = 0.0 if favourite == STOCK else max(LEAST_GAIN, self._shifts[favourite].noise)
+            if now[favourite] > now.get(self.best, 0) * (1 + margin):
+                self.best = favourite

@@ -1,6 +1,6 @@
 """One group's tuner: learns from each round's report and decides the next epoch."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from dynamiccl.plans import STOCK
 from dynamiccl.plans.plan import REDUCING
 from dynamiccl.tuning import scoring
 from dynamiccl.tuning.budget import Budget
-from dynamiccl.tuning.choice import Choice, Menu, promising, shortlist
+from dynamiccl.tuning.choice import Choice, Menu, promising, shortlist, stock_suffices
 from dynamiccl.tuning.events import Changed, Measured, Round, Sink, Suspended, Switched
 from dynamiccl.tuning.messages import Call, Decision, Key, Report, Span
 from dynamiccl.tuning.pace import Pace
@@ -21,6 +21,8 @@ EPOCH_SECONDS = 0.25
 ROUND_SHARE = 0.003
 # After anything new, epochs start short and grow with the time that has passed.
 GROWTH = 0.3
+# Stock's own times are too high when it is run seldom, or beside plans.
+STOCK_DOUBT = 1.5
 
 
 class Reading(NamedTuple):
@@ -62,14 +64,15 @@ class Tuner:
         self._previous, self._current = Epoch(FIRST), Epoch(FIRST)
         self._report: Report | None = None
         self._news_time = 0.0
+        self._stock_suffices = False
 
     def offer(self, menu: Menu, stored: list[Learned] | None = None) -> None:
         """Starts afresh with these arms. `stored` are priors that beat the menu's predictions."""
-        first, self._menu = self._menu is None, menu
+        self._menu = menu
         self._stored = {(entry.collective, entry.size): entry for entry in stored or []}
         self._nbytes |= {key: entry.nbytes for key, entry in self._stored.items()}
         for key in self._nbytes:
-            self._choices[key] = self._new_choice(key, keep_stock=first)
+            self._choices[key] = self._new_choice(key)
         self._pace = Pace()
         self._news_time = self._report.time if self._report else 0.0
 
@@ -90,7 +93,7 @@ class Tuner:
         for call in report.tail + report.window:
             if call.key not in self._choices:
                 self._nbytes[call.key] = call.nbytes
-                self._choices[call.key] = self._new_choice(call.key, keep_stock=False)
+                self._choices[call.key] = self._new_choice(call.key)
                 self._news_time = report.time
         self._rhythm.record(report.tail + report.window, seconds)
         self._judge_pace(report)
@@ -118,12 +121,20 @@ class Tuner:
         """`no_tail` makes the next round one during which no call runs, as a probe needs."""
         assert self._report is not None
         report, rhythm = self._report, self._rhythm
-        if not all(self._choices[key].settled for key in self._tunable() if self._matters(key)):
+        tunable = self._tunable()
+        # The latest calls, and not the step's average, which still holds the job's opening broadcast.
+        latest = Counter(call[:2] for call in report.tail + report.window)
+        self._stock_suffices = stock_suffices(
+            [(count * call[1], self._choices[Call(*call).key].prospect()) for call, count in latest.items()]
+        )
+        if not self._on_stock and not all(
+            self._choices[key].settled for key in tunable if self._matters(key)
+        ):
             self._news_time = report.time
         longest = max(EPOCH_SECONDS, report.round_seconds / ROUND_SHARE)
         epoch_seconds = min(longest, GROWTH * (report.time - self._news_time))
         busy_seconds = sum(
-            self._seconds(key, self._best(key, self._pace.vetoed), nbytes)
+            self._seconds(key, self._best(key, self._on_stock), nbytes)
             for key, nbytes in rhythm.nbytes_per_step.items()
         )
         window_steps, tail_steps = rhythm.steps(0.0 if no_tail else epoch_seconds, busy_seconds)
@@ -131,9 +142,9 @@ class Tuner:
         trial = epoch_seconds == longest and self._trial_pays(window_steps + tail_steps)
         if trial:
             self._pace.begin_trial()
-        best = {key: self._best(key, on_stock=self._pace.vetoed != trial) for key in self._choices}
+        best = {key: self._best(key, on_stock=self._on_stock != trial) for key in self._choices}
         arms = dict(best)
-        if not trial and not self._pace.vetoed:
+        if not trial and not self._on_stock:
             arms |= self._explore(window_steps)
         pinned = self.options.arm if self._free and self._menu else None
         decision = Decision(rhythm.span(window_steps), rhythm.span(tail_steps), arms, best, pinned or STOCK)
@@ -143,6 +154,10 @@ class Tuner:
     @property
     def halted(self) -> bool:
         return bool(self._report and self._report.halted)
+
+    @property
+    def _on_stock(self) -> bool:
+        return self._stock_suffices or self._pace.vetoed
 
     @property
     def _free(self) -> bool:
@@ -176,7 +191,7 @@ class Tuner:
     def _expected_seconds(self, call: Call) -> float:
         return call.nbytes / (self._choices[call.key].throughput(self._window_arm(call.key)) or 1e9)
 
-    def _new_choice(self, key: Key, keep_stock: bool) -> Choice:
+    def _new_choice(self, key: Key) -> Choice:
         nbytes = self._nbytes[key]
         predicted = {STOCK: 0.0}
         if self._menu and self.options.arm:
@@ -190,11 +205,7 @@ class Tuner:
             choice = Choice(priors, self.options, self.seed, stored.best)
             choice.expect(stored.best, stored.estimates[stored.best])
             return choice
-        if keep_stock and key in self._stock:
-            choice = Choice(priors, self.options, self.seed)
-            choice.record(STOCK, self._stock[key].throughput)
-            return choice
-        return Choice(priors, self.options, self.seed, promising(priors, priors[STOCK] or 0))
+        return Choice(priors, self.options, self.seed, promising(priors))
 
     def _account(
         self, now: float, key: Key, arm: str, sizes: list[int], timed: list[tuple[int, float]]
@@ -211,15 +222,17 @@ class Tuner:
             if arm != usual_arm and (usual := choice.throughput(usual_arm)):
                 lost_seconds = max(0.0, sum(seconds - nbytes / usual for nbytes, seconds in timed))
                 self.budget.spend(lost_seconds)
+            # A size's first call is slower than the rest, and would make any plan look good beside it.
+            cold = arm == STOCK and key not in self._stock and self._menu is not None
             if arm == STOCK:
                 self._stock[key] = Reading(throughput, now)
-            if (before := choice.record(arm, throughput)) and not exploring:
+            if not cold and (before := choice.record(arm, throughput)) and not exploring:
                 self.changes.append(Changed(now, self.group, *key, arm, before, throughput))
                 self.sink(self.changes[-1])
                 if self._stored.pop(key, None):  # the profile is out of date, so the model takes over
-                    choice = self._choices[key] = self._new_choice(key, keep_stock=False)
+                    choice = self._choices[key] = self._new_choice(key)
 
-        best = self._best(key, on_stock=self._pace.vetoed)
+        best = self._best(key, on_stock=self._on_stock)
         if best != (old := self._announced.get(key, STOCK)):
             self._announced[key] = best
             self.sink(Switched(now, self.group, *key, old, best))
@@ -265,17 +278,17 @@ class Tuner:
         return arms
 
     def _trial_pays(self, steps: int) -> bool:
-        if not self._pace.trial_due or self._current.trial:
+        if not self._pace.trial_due or self._current.trial or self._stock_suffices:
             return False
         per_step = {key: self._rhythm.nbytes_per_step[key] for key in self._tunable()}
         on_stock = sum(self._seconds(key, STOCK, nbytes) for key, nbytes in per_step.items())
         on_best = sum(self._seconds(key, self._choices[key].best, nbytes) for key, nbytes in per_step.items())
-        if self._pace.vetoed:
+        if self._on_stock:
             return on_best < on_stock
         # If stock's collectives alone take longer than the whole step does now, the plans cannot lose.
-        return on_best < on_stock < self._rhythm.step_seconds and self.budget.affords(
-            steps * (on_stock - on_best)
-        )
+        doubted = on_stock / STOCK_DOUBT
+        in_question = on_best < on_stock and doubted < self._rhythm.step_seconds
+        return in_question and self.budget.affords(steps * (doubted - on_best))
 
     def _judge_pace(self, report: Report) -> None:
         """An epoch runs from the start of its window to that of the next, so it is known a round late."""

@@ -56,10 +56,18 @@ def test_hopeless_arms_are_never_run():
     assert Job({"stock": 0.1, "star": 0.3}).run(2000).keys() == {"stock"}
 
 
+def test_no_plan_runs_where_stock_is_as_quick_as_any_could_be():
+    assert Job({"stock": 0.1, "ring": 0.094}).run(2000).keys() == {"stock"}
+
+
+def test_plans_are_tried_when_stock_is_slower_than_the_model_says():
+    assert Job({"stock": 0.2, "ring": 0.1}, {"stock": 0.1, "ring": 0.094}).run(100)["ring"] > 85
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_policy_can_spend_more_than_two_percent_on_exploring(policy):
     seconds = {"stock": 0.02, "ring": 0.05, "direct": 0.06, "hier": 0.04}
-    job = Job(seconds, dict.fromkeys(seconds, 0.02), policy=policy)
+    job = Job(seconds, dict.fromkeys(seconds, 0.015) | {"stock": 0.02}, policy=policy)
     assert (calls := job.run(1000).total()) * 0.03 / job.now > 0.98
     assert sum(event.calls for event in job.events if isinstance(event, Measured)) == calls - len(job.tail)
 
