@@ -65,7 +65,6 @@ def measure(name, case):
                 *DYNAMICCL,
                 "bench",
                 "--json",
-                "--seconds=3",
                 "--sizes",
                 case.sizes,
                 "--collective",

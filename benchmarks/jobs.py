@@ -97,9 +97,9 @@ def warm_start():
 
 CASES = {
     "ddp": partial(compare, racks([0, 1, 0, 1]), "--steps 120"),
-    "ddp-contiguous": partial(compare, racks([0, 0, 1, 1]), "--steps 60"),
-    "ddp-5": partial(compare, racks([0, 1, 1, 0, 1]), "--model mlp --width 555 --steps 60"),
-    "ddp-6": partial(compare, racks([0, 1, 2, 1, 0, 2]), "--model mlp --width 555 --steps 60"),
+    "ddp-contiguous": partial(compare, racks([0, 0, 1, 1]), "--steps 50"),
+    "ddp-5": partial(compare, racks([0, 1, 1, 0, 1]), "--model mlp --width 555 --steps 50"),
+    "ddp-6": partial(compare, racks([0, 1, 2, 1, 0, 2]), "--model mlp --width 555 --steps 50"),
     "fsdp": partial(compare, racks([0, 1, 0, 1]), "--fsdp --steps 40"),
     "fsdp-5": partial(compare, racks([0, 1, 1, 0, 1]), "--fsdp --model mlp --width 555 --steps 30"),
     "moving-uplink": moving_uplink,

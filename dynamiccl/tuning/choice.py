@@ -134,13 +134,14 @@ class Choice:
             self._pending = self.controller.select(among)
         return self._pending
 
-    def record(self, arm: str, throughput: float) -> float | None:
-        """Returns the arm's old throughput if it has shifted."""
+    def record(self, arm: str, throughput: float, trimmed: bool) -> float | None:
+        """Returns the arm's old throughput if it has shifted. `trimmed`: the slowest call was left out."""
         self._pending = None
         if self._cold and arm != STOCK and arm in self._priors:
             # The first plan after a probe finds cold connections and buffers, which are not its fault.
             self._cold = False
-            return None
+            if not trimmed:
+                return None
         self.controller.update(arm, throughput)
         self._recent.setdefault(arm, deque(maxlen=RECENT)).append(throughput)
         old = self._shifts.setdefault(arm, Shift(throughput)).record(throughput)

@@ -226,7 +226,11 @@ class Tuner:
             cold = arm == STOCK and key not in self._stock and self._menu is not None
             if arm == STOCK:
                 self._stock[key] = Reading(throughput, now)
-            if not cold and (before := choice.record(arm, throughput)) and not exploring:
+            if (
+                not cold
+                and (before := choice.record(arm, throughput, len(kept) < len(timed)))
+                and not exploring
+            ):
                 self.changes.append(Changed(now, self.group, *key, arm, before, throughput))
                 self.sink(self.changes[-1])
                 if self._stored.pop(key, None):  # the profile is out of date, so the model takes over

@@ -357,6 +357,8 @@ def recreates(whole):
         if not whole:
             dist.destroy_process_group(group)
         del group
+        if number % 10 == 1:
+            gc.collect()  # or the heap would grow with garbage that any real job collects
         if number in (10, 37 if whole else 199):
             say("early" if number == 10 else "late", usage())
 

@@ -73,6 +73,7 @@ def test_recreated_groups_leak_nothing(start, whole):
         early, late = job.heard(rank, "early"), job.heard(rank, "late")
         assert late["descriptors"] <= early["descriptors"] + 2
         assert late["all_threads"] <= early["all_threads"] + 2
+        assert late["objects"] - early["objects"] < 5000
         assert late["rss"] - early["rss"] < 16 << 20
 
 

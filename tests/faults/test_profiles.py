@@ -34,7 +34,7 @@ def test_version_1_always_opens():
 
 def test_the_next_run_starts_on_the_stored_arm_without_probing(testbed, start, path):
     bed = testbed(hosts=3)
-    cold, warnings = run(start, path, bed=bed, numel=1024)
+    cold, warnings = run(start, path, bed=bed, numel=1024, steps=200)
     assert cold["probes"] and not warnings
     [learned] = load_profile(path).groups[0].learned
     warm, warnings = run(start, path, bed=bed, numel=1024, steps=3)

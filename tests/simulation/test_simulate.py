@@ -167,7 +167,7 @@ def test_flows_share_an_uplink_and_take_what_a_slow_host_leaves():
     slow, uplink = network.host_rates[0], network.uplink_rates[0]
     assert [flow.rate for flow in share_links(network, [(1, 2), (1, 3)])] == [uplink / 2] * 2
     assert [flow.rate for flow in share_links(network, [(0, 2), (1, 3)])] == [slow, uplink - slow]
-    assert share_links(network, [(2, 3)]) == [(network.host_rates[2], network.latency)]
+    assert share_links(network, [(2, 3)]) == [(network.host_rates[2], network.host_rates[2], network.latency)]
 
 
 def test_progress_rises_to_one():
