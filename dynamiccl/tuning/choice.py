@@ -89,9 +89,15 @@ class Choice:
         return {arm: estimate for arm, estimate in self.controller.estimates.items() if arm in self._recent}
 
     @property
+    def suspected(self) -> bool:
+        """Whether an arm in use may have just shifted."""
+        return any(
+            self._shifts[arm].suspected for arm in {self.best, self.controller.best} & self._shifts.keys()
+        )
+
+    @property
     def settled(self) -> bool:
-        in_use = {self.best, self.controller.best} & self._shifts.keys()
-        return self.best in self._recent and not any(self._shifts[arm].suspected for arm in in_use)
+        return self.best in self._recent and not self.suspected
 
     def expect(self, arm: str, throughput: float) -> None:
         """Counts it as a shift if the arm turns out far from this."""

@@ -21,6 +21,8 @@ EPOCH_SECONDS = 0.25
 ROUND_SHARE = 0.003
 # After anything new, epochs start short and grow with the time that has passed.
 GROWTH = 0.3
+# Rounds that only watch for a change save no time, so they are this many times further apart.
+WATCHING_FACTOR = 4
 # Stock's own times are too high when it is run seldom, or beside plans.
 STOCK_DOUBT = 1.5
 
@@ -127,11 +129,11 @@ class Tuner:
         self._stock_suffices = stock_suffices(
             [(count * call[1], self._choices[Call(*call).key].prospect()) for call, count in latest.items()]
         )
-        if not self._on_stock and not all(
-            self._choices[key].settled for key in tunable if self._matters(key)
-        ):
+        watching = self._on_stock and not any(self._choices[key].suspected for key in tunable)
+        if not watching and not all(self._choices[key].settled for key in tunable if self._matters(key)):
             self._news_time = report.time
         longest = max(EPOCH_SECONDS, report.round_seconds / ROUND_SHARE)
+        longest *= WATCHING_FACTOR if self._stock_suffices else 1
         epoch_seconds = min(longest, GROWTH * (report.time - self._news_time))
         busy_seconds = sum(
             self._seconds(key, self._best(key, self._on_stock), nbytes)
