@@ -40,10 +40,12 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
     trees = plan.trees
     shares = [0, *accumulate(trees.shares.tolist())]
     chunk_items = max(1, plan.chunk_nbytes // itemsize)
-    lead = max(1, plan.lead_nbytes // plan.chunk_nbytes)
+    # The clock ticks in chunks of the smallest slice, so that slices of any size advance side by side.
+    fewest = max(1, count * int(trees.shares.min()) // shares[-1] // chunk_items)
+    lead = max(2, plan.lead_nbytes // plan.chunk_nbytes) if plan.lead_nbytes else 1
     reducing, sharing = plan.collective in REDUCING, plan.collective in SHARING
     top_level = int(trees.heights.max()) if reducing else 0
-    timed: list[tuple[tuple[int, int, int], bool, int, Transfer]] = []
+    timed: list[tuple[tuple[float, int, int], bool, int, Transfer]] = []
     chunk = 0
 
     for row, (first, last) in enumerate(pairwise(count * share // shares[-1] for share in shares)):
@@ -73,7 +75,7 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
                 (first + (last - first) * edge // pieces) * itemsize for edge in (piece, piece + 1)
             )
             for level, is_send, peer, turn, combine, final in steps:
-                clock = piece + level * lead, -level, row
+                clock = piece * fewest / pieces + level * lead, -level, row
                 timed.append((clock, is_send, peer, Transfer(start, stop, chunk, turn, combine, final)))
             chunk += 1
 
