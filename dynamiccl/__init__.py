@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dynamiccl.imports import own_imports
+
 if TYPE_CHECKING:
     from dynamiccl.bandit import Controller
     from dynamiccl.runtime import enable
@@ -18,4 +20,6 @@ _HOMES = {"Controller": "bandit", "enable": "runtime", "simulate": "simulation"}
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dynamiccl' has no attribute {name!r}")
-    return getattr(import_module(f"dynamiccl.{_HOMES[name]}"), name)
+    with own_imports():
+        globals()[name] = getattr(import_module(f"dynamiccl.{_HOMES[name]}"), name)
+    return globals()[name]

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from dynamiccl import __version__
 from dynamiccl.errors import InputError
+from dynamiccl.imports import own_imports
 
 COMMANDS = {
     "run": "launch a training script as torchrun does, with its collectives tuned",
@@ -36,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name = top.parse_args(words[:1]).command
 
     # Only the chosen command is imported: some of them need torch or matplotlib.
-    command = import_module(f"dynamiccl.cli.{name}")
+    with own_imports():
+        command = import_module(f"dynamiccl.cli.{name}")
     parser = Parser(prog=f"dynamiccl {name}", description=COMMANDS[name])
     command.configure(parser)
     args, unknown = parser.parse_known_args(words[1:])

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 from dynamiccl.errors import InputError
+from dynamiccl.imports import own_imports
 from dynamiccl.options import Options
 
 SITE = str(Path(__file__).with_name("site"))
@@ -18,7 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare_environment(args: argparse.Namespace) -> None:
-    from dynamiccl.runtime import check
+    with own_imports():
+        from dynamiccl.runtime import check
 
     options = check(Options.from_flags(args))
     os.environ.update(options.variables())

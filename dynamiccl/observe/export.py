@@ -65,7 +65,7 @@ def _keep_writing(registry: CollectorRegistry, path: Path, outputs: ExitStack) -
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_to_textfile(str(path), registry)
-            except OSError as error:
+            except Exception as error:
                 if not warned:
                     _log.warning("dynamiccl: cannot write metrics to %s (%s); training goes on", path, error)
                 warned = True

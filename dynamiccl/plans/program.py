@@ -1,12 +1,13 @@
 """One rank's part of a plan, for one message length: what it sends and receives, in what order."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from dynamiccl.plans.plan import REDUCING, SHARING, Plan
+from dynamiccl.plans.plan import REDUCING, ROOTED, SHARING, Plan
 
 
 class Transfer(NamedTuple):
@@ -70,6 +71,16 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
             steps += [(top_level + depth, True, child, turn, False, False) for _, child in children]
 
         pieces = -(-(last - first) // chunk_items)
+        if plan.collective in ROOTED and pieces and not chunk:
+            # Data flows one way, so an empty chunk goes the other. As under stock, a rank then cannot finish
+            # a call that the ranks it sends to never make.
+            above = [(depth if reducing else int(heights[rank]), parent)] if parent != rank else []
+            under = [(depth + 1 if reducing else height, child) for height, child in children]
+            sources, targets = (above, under) if reducing else (under, above)
+            for order, (level, peer) in enumerate(sources):
+                timed.append(((math.inf, level, row), False, peer, Transfer(0, 0, chunk, turn + order)))
+            for level, peer in targets:
+                timed.append(((math.inf, level, row), True, peer, Transfer(0, 0, chunk, turn + len(sources))))
         for piece in range(pieces):
             start, stop = (
                 (first + (last - first) * edge // pieces) * itemsize for edge in (piece, piece + 1)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dynamiccl.bandit import make_policy
 from dynamiccl.errors import InputError
+from dynamiccl.imports import own_imports
 from dynamiccl.nccl.arms import Arm
 from dynamiccl.options import Options
 from dynamiccl.plans import STOCK, parse_arm
@@ -41,17 +42,18 @@ def enable(*, registry: "CollectorRegistry | None" = None, **keywords: Any) -> N
     if _process and _process.job and (options, registry) != (_process.options, _process.registry):
         raise InputError("dynamiccl's options cannot change after the first collective")
     if _process:
-        _process.options, _process.registry = options, registry
+        _process.registry, _process.options = registry, options
     elif options.mode != "off" and not _refused:
         try:
             if sys.platform != "linux":
                 raise OSError("only Linux is supported")
-            from dynamiccl.runtime.process import Process
+            with own_imports():
+                from dynamiccl.runtime.process import Process
 
             _process = Process(options, registry)
         except Exception as error:
             _refused = True
             logging.getLogger("dynamiccl").warning(
-                "dynamiccl: running on stock, because it does not know torch %s on %s: %s",
+                "dynamiccl: running on stock, because it cannot start with torch %s on %s: %s",
                 *(torch.__version__, sys.platform, error),
             )

@@ -8,11 +8,17 @@ DRIFT = 50e-6
 
 
 @cache
-def machine(namespace: str) -> str:
-    """Equal for two processes that run on one kernel and share this kind of namespace."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+def machine(namespace: str) -> str | None:
+    """Equal for two processes that run on one kernel and share this kind of namespace.
+
+    None where that cannot be told, as in some sandboxes.
+    """
     link = Path("/proc/self/ns", namespace)
-    return f"{boot} {link.readlink() if link.exists() else ''}"
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {link.readlink() if link.exists() else ''}" if boot else None
+    except OSError:
+        return None
 
 
 class Clocks:

@@ -1,174 +1,127 @@
-"""The channel for agreement: JSON lines between a group's first rank and each of the others."""
+"""The connections that carry agreement: JSON lines between coordinators and the members of their groups.
+
+Two processes need one connection, however many groups they are in. Each message names its inbox.
+"""
 
 import json
-import os
-import select
 import socket
 import threading
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from dynamiccl.runtime.sockets import PeerError
-
-ROLL_CALL_SECONDS = 0.2
-CLOSED = "closed the connection"
+from dynamiccl.runtime import sockets
+from dynamiccl.runtime.loop import Loop
 
 
-class Control:
-    """Waiting has no limit of its own: a round may take as long as it likes until a call needs its result."""
+class Sender(Protocol):
+    def send(self, inbox: int, kind: str, **fields: Any) -> None:
+        """Never waits, and never fails: a peer that has gone is reported to the inboxes."""
 
-    def __init__(self, rank: int, connections: dict[int, socket.socket]) -> None:
-        self.rank, self._connections = rank, connections
-        for connection in connections.values():
-            connection.settimeout(None)
-        self.awaited: set[int] = set()
-        self._partial = dict.fromkeys(connections, b"")
-        self._inbox: dict[int, deque[Any]] = {peer: deque() for peer in connections}
-        self._gone: set[int] = set()
-        self._reading = threading.RLock()
-        self._alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        self._alarm_lock = threading.RLock()
-        self._away = False
 
-    @property
-    def peers(self) -> list[int]:
-        return list(self._connections)
+class Inbox:
+    """A message of kind `x` calls `on_x` with its fields, under the lock."""
 
-    def send(self, peers: Iterable[int], message: Any) -> None:
-        """A peer that has gone is noticed when it is next awaited."""
-        line = json.dumps(message).encode() + b"\n"
-        for peer in peers:
-            with suppress(OSError):
-                self._connections[peer].sendall(line, socket.MSG_NOSIGNAL)
+    lock: threading.RLock
 
-    def receive(self, peers: Iterable[int]) -> Iterator[tuple[int, Any]]:
-        """One message from each peer, as it comes."""
-        self.awaited = set(peers)
-        while self.awaited:
-            with self._reading:
-                arrived = [peer for peer in self.awaited if self._inbox[peer]]
-                if failed := [
-                    peer for peer in self._connections if self._farewell(peer) and peer not in arrived
-                ]:
-                    raise PeerError(failed, "failed")
-                if not arrived and self.awaited & self._gone:
-                    raise PeerError(self.awaited & self._gone, CLOSED)
-                if not arrived and not self._read(None):
-                    raise PeerError(self.awaited, "did not answer")
-            for peer in arrived:
-                if "farewell" in self._inbox[peer][0]:
-                    raise PeerError([peer], "failed")
-                self.awaited.remove(peer)
-                yield peer, self._inbox[peer].popleft()
+    def receive(self, sender: Sender, kind: str, fields: dict[str, Any]) -> None:
+        with self.lock:
+            getattr(self, f"on_{kind}")(sender, **fields)
 
-    @contextmanager
-    def away(self) -> Iterator[None]:
-        """For a part of a round that waits on something other than this channel."""
-        self._away = True
-        try:
-            yield
-        finally:
-            self._away = False
+    def on_disconnected(self, sender: Sender) -> None:
+        raise NotImplementedError
 
-    def deserters(self) -> list[int]:
-        """The peers that have left a round which is `away`, and so cannot notice. For another thread."""
-        poller = select.poll()
-        peers = {connection.fileno(): peer for peer, connection in self._connections.items()}
-        for descriptor in peers.keys() - {-1}:
-            poller.register(descriptor, select.POLLRDHUP)
-        left = [peers[descriptor] for descriptor, _ in poller.poll(0)]
-        return left if self._away else []  # looked at last: once a round is over, a peer may leave
 
-    def inquest(self, suspects: list[int], problem: str) -> tuple[list[int], str]:
-        """Tells the others that this rank has failed, and returns whom all of them blame, and for what.
+class Connection:
+    def __init__(self, router: "Router", loop: Loop, connection: socket.socket) -> None:
+        self._router, self._loop, self.socket = router, loop, connection
+        self._lock = threading.RLock()
+        self._unsent = self._unread = b""
+        self.closed = False
+        connection.setblocking(False)
 
-        A rank sees only its neighbours, which may have failed because of a third. The one to blame is
-        the one that cannot say farewell.
-        """
-        self.interrupt()
-        with self._reading:
-            with suppress(OSError):
-                os.eventfd_read(self._alarm)
-            self.send(self.peers, {"farewell": [suspects, problem]})
-            deadline = time.monotonic() + ROLL_CALL_SECONDS * (1 if self.rank == 0 else 2)
-            while (verdict := self._verdict(deadline, suspects, problem)) is None:
-                self._read(max(0.0, deadline - time.monotonic()))
-            if self.rank == 0:
-                self.send(self.peers, {"farewell": verdict, "final": True})
-            for connection in self._connections.values():
-                with suppress(OSError):
-                    connection.shutdown(socket.SHUT_WR)
-            self.interrupt()
-            return verdict
+    def start(self) -> None:
+        self._loop.watch(self.socket, self._serve)
 
-    def interrupt(self) -> None:
-        """Makes `receive` raise where it would wait, from now on."""
-        with self._alarm_lock, suppress(OSError):
-            os.eventfd_write(self._alarm, 1)
+    def send(self, inbox: int, kind: str, **fields: Any) -> None:
+        line = json.dumps([inbox, kind, fields]).encode() + b"\n"
+        with self._lock:
+            self._flush(line)
 
     def close(self) -> None:
-        self.interrupt()
-        with self._reading, self._alarm_lock:
-            self.abandon()
+        with self._lock:
+            self.closed = True
+            self._loop.unwatch(self.socket)
+            self.socket.close()
 
-    def abandon(self) -> None:
-        """Closes this process's descriptors and does no more, as a forked child must."""
-        self._gone = set(self._connections)
-        for connection in self._connections.values():
-            connection.close()
-        alarm, self._alarm = self._alarm, 1 << 30  # never a descriptor
-        with suppress(OSError):
-            os.close(alarm)
+    def _flush(self, more: bytes) -> None:
+        if self.closed or not (data := self._unsent + more):
+            return
+        try:
+            rest = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+        except BlockingIOError:
+            rest = data
+        except OSError:  # reading will show it too
+            rest = b""
+        if bool(rest) != bool(self._unsent):
+            self._loop.watch(self.socket, self._serve, writing=bool(rest))
+        self._unsent = rest
 
-    def _farewell(self, peer: int) -> dict | None:
-        inbox = self._inbox[peer]
-        return inbox[-1] if inbox and "farewell" in inbox[-1] else None
-
-    def _verdict(self, deadline: float, suspects: list[int], problem: str) -> tuple[list[int], str] | None:
-        farewells = {peer: self._farewell(peer) for peer in self._connections}
-        silent = [peer for peer, farewell in farewells.items() if farewell is None]
-        late = time.monotonic() >= deadline
-        if self.rank:
-            if (farewell := farewells[0]) and ("final" in farewell or late or self._gone):
-                return farewell["farewell"][0], farewell["farewell"][1]
-            if self._gone:
-                return [0], CLOSED
-            if not late:
-                return None
-            # The first rank may have stopped, which made the suspects give up, or may only be busy.
-            if problem == CLOSED and 0 not in suspects:
-                return [0, *suspects], f"{CLOSED} or did not answer"
-            return (sorted({0, *suspects}) if problem.startswith("did not") else suspects), problem
-        if dead := sorted(self._gone.intersection(silent)):
-            return dead, CLOSED
-        if not late and silent:
-            return None
-        # A rank that is absent from a call is silent too, so the first cause is kept where there is one.
-        causes = [(suspects, problem), *(tuple(each["farewell"]) for each in farewells.values() if each)]
-        blamed, cause = next((each for each in causes if each[1] not in (CLOSED, "failed")), causes[0])
-        return (silent if silent and cause.startswith("did not") else blamed), cause
-
-    def _read(self, seconds: float | None) -> bool:
-        """Returns False if it was interrupted."""
-        poller = select.poll()
-        peers = {
-            self._connections[peer].fileno(): peer for peer in self._connections if peer not in self._gone
-        }
-        for descriptor in *peers, self._alarm:
-            poller.register(descriptor, select.POLLIN)
-        for descriptor, _ in poller.poll(None if seconds is None else 1000 * seconds):
-            if descriptor == self._alarm:
-                return False
-            peer = peers[descriptor]
+    def _serve(self) -> None:
+        with self._lock:
+            self._flush(b"")
             try:
-                data = self._connections[peer].recv(1 << 16)
+                data = self.socket.recv(1 << 20)
+            except BlockingIOError:
+                return
             except OSError:
                 data = b""
-            if not data:
-                self._gone.add(peer)
-            *lines, self._partial[peer] = (self._partial[peer] + data).split(b"\n")
-            self._inbox[peer].extend(map(json.loads, lines))
-        return True
+        if not data:
+            return self._router.drop(self)
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            self._router.deliver(self, *json.loads(line))
+
+
+class Router:
+    """A process's connections. As a sender, it reaches this process's own inboxes."""
+
+    def __init__(self, loop: Loop, name: str) -> None:
+        self._loop, self._name = loop, name
+        self.inboxes: dict[int, Inbox] = {}
+        self.connections: set[Connection] = set()
+        self._outgoing: dict[str, Connection] = {}
+        self._connecting = threading.Lock()
+
+    def connect(self, name: str, address: Sequence, token: str) -> Connection:
+        """The connection to the process of this name, which listens there if none exists yet."""
+        with self._connecting:
+            if (connection := self._outgoing.get(name)) is None or connection.closed:
+                self._outgoing = {peer: each for peer, each in self._outgoing.items() if not each.closed}
+                made = sockets.connect(address, token, sockets.CONTROL, self._name)
+                connection = self._outgoing[name] = self._add(made)
+            return connection
+
+    def accept(self, connection: socket.socket, name: str) -> None:
+        self._add(connection)
+
+    def send(self, inbox: int, kind: str, **fields: Any) -> None:
+        self.deliver(self, inbox, kind, fields)
+
+    def deliver(self, sender: Sender, inbox: int, kind: str, fields: dict[str, Any]) -> None:
+        if receiver := self.inboxes.get(inbox):
+            receiver.receive(sender, kind, fields)
+
+    def drop(self, connection: Connection) -> None:
+        connection.close()
+        self.connections.discard(connection)
+        for inbox in list(self.inboxes):
+            self.deliver(connection, inbox, "disconnected", {})
+
+    def close(self) -> None:
+        for connection in list(self.connections):
+            connection.close()
+
+    def _add(self, made: socket.socket) -> Connection:
+        self.connections.add(connection := Connection(self, self._loop, made))
+        connection.start()
+        return connection

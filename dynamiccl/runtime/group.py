@@ -1,183 +1,250 @@
-"""What every tuned group does, whatever its backend: count calls, hold rounds, fail together, and close."""
+"""What every tuned group does, whatever its backend: count calls, take decisions in, fail, and close."""
 
+import math
 import threading
-import time
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
 
 import torch.distributed as dist
 
 from dynamiccl.plans.plan import ROOTED
 from dynamiccl.plans.stock import STOCK
 from dynamiccl.runtime import torch_api
-from dynamiccl.runtime.agreement import Supplier, run_round
-from dynamiccl.runtime.control import CLOSED, Control
-from dynamiccl.runtime.epochs import Epochs, Sample, Window
-from dynamiccl.runtime.leader import Leader
-from dynamiccl.runtime.meeting import Meeting, Members, UnreachableError
-from dynamiccl.runtime.sockets import PeerError
+from dynamiccl.runtime.epochs import Epochs, History, Sample, Window
+from dynamiccl.runtime.job import Job, Trouble
+from dynamiccl.runtime.leader import Supplier
+from dynamiccl.runtime.member import Member
+from dynamiccl.runtime.rendezvous import Directory, Members
+from dynamiccl.runtime.sockets import CLOSED, PeerError
+from dynamiccl.runtime.watchdog import Wait
 from dynamiccl.tuning.messages import Decision
 
-if TYPE_CHECKING:
-    from dynamiccl.runtime.job import Job
-
-# The end of a rooted call does not show that every rank has made it, so we would rather meet after another.
-ROOTED_CALLS_BEFORE_MEETING = 8
+# The end of a rooted call does not show that every rank has made it, so the first window is a later one.
+ROOTED_CALLS_BEFORE_WINDOW = 8
+# Ranks agree within milliseconds, unless something is wrong. Then the job goes on, and tuning starts later.
+PATIENCE_SECONDS = 0.5
 LAST_ROUND_SECONDS = 1.0
-LOOK_SECONDS = 0.2
-MOST_NAMED = 8
+
+Placed = tuple[str, Window | None, Sample | None]
 
 
 class Group:
-    """Subclasses take `lock`, see that `ready()` holds, `place` the call, and say when it has `ended`."""
+    """Subclasses take `lock`, see that `ready()` holds, `place` the call, and say when it has `ended`.
+
+    All but `settle` and `close` need the lock.
+    """
+
+    overruns = False
+    """Calls may go to stock for want of a decision in any epoch, and not only before the first."""
+    holds_calls = False
+    """Calls wait for decisions, so a round is urgent."""
 
     def __init__(
-        self, job: "Job", members: Members, store: dist.Store, backend: Any, supplier: Supplier
+        self, job: Job, members: Members, directory: Directory, backend: Any, supplier: Supplier
     ) -> None:
-        self.job, self.members, self.backend, self.supplier = job, members, backend, supplier
+        self.job, self.members, self.directory = job, members, directory
+        self.backend, self.supplier = backend, supplier
+        self.peers = [rank for rank in range(members.size) if rank != members.rank]
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
-        self.failure: str | None = None
-        self.epochs = Epochs()
-        self._on_stock = False
+        self.epochs, self.history = Epochs(), History()
+        self.member: Member | None = None
+        self.on_stock = False
         """For good, from the end of the current epoch."""
-        self._round_error: Exception | None = None
+        self.fenced = False
+        """The coordinator knows how many calls overran, so no more may."""
+        self.excused = False
+        """The user has been told why the group stays on stock."""
+        self.failure: str | None = None
+        """Why no more decisions will come."""
+        self.failed_index: float = math.inf
+        """The first call that cannot run as a plan."""
+        self.retired = False
+        """The script has destroyed the group, so any call that it still makes goes to stock."""
+        self.abandoned = False
+        """The process is exiting. As under stock, the calls that are under way neither end nor fail."""
+        self._waiting_since: float | None = None
         self._rooted_calls = 0
-        self._meeting: Meeting | None = Meeting(members, store, job.options_for(members.backend).shared())
-        self._control: Control | None = None
-        self._leader: Leader | None = None
-        self._in_round = False
-        self._failing = threading.RLock()
+
+    @property
+    def made(self) -> int:
+        """How many calls the job has made."""
+        return self.history.count
+
+    @property
+    def missed_calls(self) -> bool:
+        """Whether calls went to stock because the ranks had not agreed."""
+        return bool(self.epochs.window.overrun) and not self.epochs.started
+
+    @property
+    def busy(self) -> bool:
+        """Whether a call is in our hands."""
+        return False
+
+    @property
+    def blocks_a_caller(self) -> bool:
+        """Whether a thread is waiting in a synchronous call of ours. It needs no lock."""
+        return False
 
     def timeout_seconds(self) -> float:
         return torch_api.timeout_seconds(self.backend)
+
+    def patience_seconds(self) -> float:
+        """How long calls wait for a decision before they overrun."""
+        raise NotImplementedError
 
     def coasts(self, operator: Any, args: tuple) -> bool:
         """A short cut: true if the call has been counted, and needs nothing more than to go to stock."""
         return False
 
+    def waits(self) -> list[Wait]:
+        return []
+
+    def disconnected_peers(self, peers: list[int]) -> list[int]:
+        """Those that the backend itself can no longer reach."""
+        return []
+
     def ready(self) -> bool:
         """Whether the next call can be placed without waiting."""
-        return self.epochs.ready() or self._on_stock or self.failure is not None
+        if self.epochs.ready() or self.on_stock or self.failure:
+            return True
+        self._waiting_since = self._waiting_since or perf_counter()
+        if self.fenced or perf_counter() - self._waiting_since < self.patience_seconds():
+            return False
+        self.epochs.allowed = math.inf
+        self.job.patient = self.job.patient and self.epochs.started
+        return True
 
-    def place(self, collective: str, nbytes: int) -> tuple[str, Window | None, Sample | None]:
+    def place(self, collective: str, nbytes: int) -> Placed:
         """The call's arm, the window to pass to `ended` if there is one, and its sample if it is timed."""
-        if self.failure:
-            raise dist.DistBackendError(self.failure)
+        if not (self.member or self.on_stock):
+            self._start()
         if not self.epochs.ready():
-            return STOCK, None, None
-        if self._meeting and collective in ROOTED and self._rooted_calls < ROOTED_CALLS_BEFORE_MEETING:
+            if self.on_stock:
+                return STOCK, None, None
+            raise dist.DistBackendError(self.failure)
+        if collective in ROOTED and self._rooted_calls < ROOTED_CALLS_BEFORE_WINDOW:
             self._rooted_calls += 1
             self.epochs.window.tail.append((collective, nbytes))
             return STOCK, None, None
+        self._rooted_calls = ROOTED_CALLS_BEFORE_WINDOW
         arm, window, sample = self.epochs.place(collective, nbytes)
         if arm == STOCK and sample is None:
             return STOCK, None, None
         window.running += 1
+        window.digest = self.history.digest
         return arm, window, sample
 
     def ended(self, window: Window) -> None:
-        with self.lock:
-            window.running -= 1
-            if window.closed and not window.running and not self.failure:
-                self._in_round = True
-                self.job.pool.submit(partial(self._round, window))
+        window.running -= 1
+        if window.closed and not window.running and self.member and not (self.failure or self.on_stock):
+            self._waiting_since = None  # until now the wait was for the job's own calls
+            self.member.report(window)
+            self.wake()
 
-    def when_ready(self, action: Callable[[], None], seconds: float) -> None:
-        """Waits at most this long for a decision, and then acts under the lock. Call it without the lock."""
-        deadline = time.monotonic() + seconds
-        while True:
-            with self.changed:
-                self.changed.wait_for(lambda: self.ready() or self._round_error, min(seconds, LOOK_SECONDS))
-                if self.ready():
-                    return action()
-            if self._round_error:
-                raise self.fail(self._round_error)
-            if self._control and (deserters := self._control.deserters()):
-                raise self.fail(PeerError(deserters, CLOSED))
-            if time.monotonic() > deadline:
-                waiter = self._meeting or self._control
-                awaited = list(waiter.awaited) if waiter else []
-                raise self.fail(PeerError(awaited, f"did not answer within {seconds:g} s: timed out"))
+    def wake(self) -> None:
+        """Something that calls wait for may have changed."""
+        self.changed.notify_all()
 
-    def fail(self, error: BaseException) -> Exception:
-        """Fails every call from now on, here and on the peers. Returns the error for callers to raise."""
-        with self._failing:
-            if self.failure is None:
-                self.sever()
-                if isinstance(error, PeerError):
-                    blamed, problem = error.peers, error.problem
-                else:
-                    blamed, problem = [self.members.rank], f"failed with {type(error).__name__}: {error}"
-                if self._control:
-                    blamed, problem = self._control.inquest(blamed, problem)
-                names = ", ".join(f"rank {self.members.ranks[peer]}" for peer in blamed[:MOST_NAMED])
-                with self.changed:
-                    self.failure = f"dynamiccl: {names or 'a peer'} {problem}"
-                    self.changed.notify_all()
-        return dist.DistBackendError(self.failure)
+    def tick(self) -> None:
+        if self._waiting_since:
+            self.wake()
+        if self.on_stock and self.epochs.spent and not self.busy and (member := self.member):
+            self.member = None
+            self.job.pool.submit(member.close)
 
-    def sever(self) -> None:
-        """Makes running calls fail at once, here and on the peers."""
-        if self._meeting:
-            self._meeting.cancel()
+    def fence(self) -> int:
+        self.fenced, self.epochs.allowed = True, self.epochs.overrun
+        return self.epochs.overrun
 
-    def drain(self, seconds: float) -> None:
-        """Waits for the calls that are under way."""
+    def allow_overrun(self, calls: int | None, impatient: bool = False) -> None:
+        """Exactly this many calls overrun the epoch. None lifts the fence instead."""
+        if calls is None:
+            self.fenced = False
+            self.epochs.allowed = math.inf if impatient else self.epochs.allowed
+        else:
+            self.epochs.allowed = calls
+        self.wake()
+
+    def deliver(self, decision: Decision) -> None:
+        self.epochs.deliver(decision, self.supplier.context)
+        self.fenced, self._waiting_since = False, None
+        self.wake()
+
+    def stay_on_stock(self) -> None:
+        self.on_stock, self._waiting_since = True, None
+        self.epochs.end_overrun()
+        self.supplier.interrupt()
+        self.wake()
+
+    def lose_decisions(self, error: PeerError) -> None:
+        """Calls that have their arm go on: a peer may leave after its last call."""
+        self.abort(math.inf, self._describe(error), disconnect=False)
+
+    def fail(
+        self, error: BaseException, index: int = 0, disconnect: bool = False, text: str | None = None
+    ) -> None:
+        """Fails the plans from this call on, here and on the peers. `disconnect` fails stock's calls too."""
+        if index < self.failed_index or disconnect:
+            text = text or self._describe(error)
+            if self.member:
+                self.member.send("abort", index=index, text=text, disconnect=disconnect)
+            self.abort(index, text, disconnect)
+
+    def abort(self, index: float, text: str, disconnect: bool) -> None:
+        if index < self.failed_index or self.failure is None:
+            self.failure, self.failed_index = text, index
+        self._waiting_since = None
+        self.supplier.interrupt()
+        self.wake()
+
+    def excuse(self, error: BaseException, warn: bool) -> None:
+        """Says why this rank cannot join: to the user, or in the store for the coordinator to pass on."""
+        trouble = self.job.trouble_of(error)
+        if warn:
+            self.excused = True
+            self.job.warn(f"running on stock, because of {trouble.reason}", once="running on stock")
+        with suppress(OSError, RuntimeError):
+            self.directory.set(f"excuse/{self.job.rank}", Trouble(trouble.reason, announced=warn))
+
+    def excuse_of(self, rank: int) -> Trouble | None:
+        excuse = self.directory.get(f"excuse/{rank}")
+        return excuse and Trouble(*excuse)
+
+    def settle(self, patience_seconds: float) -> bool:
+        """Waits for the calls under way, until they have made no progress for this long."""
+        raise NotImplementedError
 
     def close(self, wait: bool) -> None:
-        if wait and not self.failure:
-            self.drain(self.timeout_seconds())
-            with self.changed:
-                self.changed.wait_for(lambda: not self._in_round, LAST_ROUND_SECONDS)
+        """Fails the calls that are still under way. With `wait`, the last round may end first."""
         with self.changed:
-            complete = not self._in_round
-            self.failure = self.failure or "dynamiccl: the process group was destroyed"
-            self.changed.notify_all()
-        if not (wait and complete):
-            self.sever()
-        if self._control:
-            self._control.close()
-        with self.changed:
-            complete = self.changed.wait_for(lambda: not self._in_round, LAST_ROUND_SECONDS)
-        self.drain(LAST_ROUND_SECONDS)
-        self.abandon()
-        if self._leader and complete:
-            self._leader.finish(self.epochs.window)
-        self._round_error = None  # its traceback would keep us, and so the backend's threads and sockets
+            if wait and (self.epochs.started or self.job.ranks_join):
+                ended = self.changed.wait_for(
+                    lambda: not (self.member and self.member.window), LAST_ROUND_SECONDS
+                )
+                self.job.ranks_join &= ended or self.epochs.started
+            self.fail(PeerError([self.members.rank], CLOSED), self._first_unfinished())
+            self.changed.wait_for(lambda: not self.busy, LAST_ROUND_SECONDS)
+            member, self.member = self.member, None
+        if member:
+            member.close()
+        self.backend = None  # or its threads and sockets would wait for the garbage collector
 
-    def abandon(self) -> None:
-        """Closes this process's descriptors and does no more, as a forked child must."""
-        for each in self._meeting, self._control:
-            if each:
-                each.abandon()
+    def _first_unfinished(self) -> int:
+        return self.history.count
 
-    def _round(self, window: Window) -> None:
-        outcome: tuple[Decision, Any] | None = None
+    def _describe(self, error: BaseException) -> str:
+        if not isinstance(error, PeerError):
+            error = PeerError([self.members.rank], f"failed with {type(error).__name__}: {error}")
+        names = ", ".join(f"rank {self.members.ranks[peer]}" for peer in error.peers)
+        return f"dynamiccl: {names or 'a peer'} {error.problem}"
+
+    def _start(self) -> None:
         try:
-            control = self._control or self._meet(window)
-            outcome = run_round(self.job, control, self.supplier, self._leader, window)
-        except UnreachableError as error:
-            if self.members.rank == 0 and not self.failure:
-                self.job.warn(f"running on stock, because {error}")
+            self.member = Member(self)
+            self.member.start()
         except Exception as error:
-            # The tail needs nothing from this round, and a peer may leave after its last call.
-            self._round_error = error
-            if window.quiet:
-                self.fail(error)
-        with self.changed:
-            if outcome:
-                self.epochs.deliver(*outcome)
-            self._on_stock, self._in_round = not (outcome or self._round_error), False
-            self.changed.notify_all()
-
-    def _meet(self, window: Window) -> Control:
-        assert self._meeting is not None
-        patience_seconds = self.timeout_seconds() if window.samples[0].collective in ROOTED else 0.0
-        self._control, said = self._meeting.hold(patience_seconds)
-        self._meeting = None
-        if self.members.rank == 0:
-            hosts = tuple(each["host"] for each in said)
-            self._leader = Leader(self.job, self.members, hosts, self._control, self.supplier)
-        return self._control
+            self.excuse(error, warn=self.members.rank == 0)
+            self.job.trouble = self.job.trouble_of(error)._replace(announced=True)
+            self.stay_on_stock()

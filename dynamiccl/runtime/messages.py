@@ -12,11 +12,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dynamiccl.plans import COLLECTIVES
 from dynamiccl.runtime.torch_api import Boxed
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64})
+_CODES = {collective: code for code, collective in enumerate(COLLECTIVES)}
 _DTYPES = FLOATS | INTEGERS
+# These only move bytes, so stock lets each rank give them a type of its own.
+_MOVING = frozenset({"broadcast", "all_gather"})
+_MOVABLE = _DTYPES | {torch.complex64, torch.complex128}
 _OPS = {
     int(getattr(dist.ReduceOp, name)): (name, dtypes)
     for names, dtypes in (("SUM PRODUCT MIN MAX", _DTYPES), ("AVG", FLOATS), ("BAND BOR BXOR", INTEGERS))
@@ -39,6 +44,15 @@ class Message:
     op: str | None = None
     """Set by `understood`."""
 
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.boxed_op is None else self.inputs[0].itemsize
+
+    @property
+    def signature(self) -> int:
+        """Equal on all ranks, unless their calls do not match."""
+        return (self.nbytes << 32) + (self.root << 8) + (self.itemsize << 3) + _CODES[self.collective]
+
     def understood(self) -> bool:
         """Whether Gloo has this reduction for this type. Asking torch for it is slow, so this is put off."""
         if self.boxed_op is None:
@@ -54,7 +68,7 @@ def _message(
         return None
     first = inputs[0]
     dtype = first.dtype
-    if dtype not in _DTYPES:
+    if dtype not in (_MOVABLE if collective in _MOVING else _DTYPES):
         return None
     if inputs is outputs and len(inputs) == 1:  # the usual call, kept cheap
         nbytes = first.nbytes if first.layout is torch.strided else 0
@@ -163,6 +177,26 @@ def reduce_scatter_tensor_coalesced_(
     shards = _shards(size, inputs, outputs)
     return (
         _message("reduce_scatter", [each for row in shards for each in row], outputs, op) if shards else None
+    )
+
+
+def _flat(tensors: Any) -> list[Tensor]:
+    return [each for item in tensors for each in _flat(item)] if type(tensors) is list else [tensors]
+
+
+def impossible(size: int, name: str, args: tuple) -> bool:
+    """Whether stock is certain to refuse the call before giving it a place in the group's order."""
+    if name in ("broadcast_", "reduce_"):
+        return not 0 <= args[2 if name == "broadcast_" else 3] < size
+    if name == "allreduce_coalesced_":
+        return len({tensor.dtype for tensor in args[0]}) > 1
+    if name not in ("allgather_", "_allgather_base_", "_reduce_scatter_base_"):
+        return name == "reduce_scatter_" and [len(each) for each in args[1]] != [size]
+    outputs, inputs = _flat(args[0]), _flat(args[1])
+    whole, part = (inputs, outputs) if name == "_reduce_scatter_base_" else (outputs, inputs)
+    return len(part) == 1 and (
+        sum(tensor.numel() for tensor in whole) != size * part[0].numel()
+        or any(tensor.dtype != part[0].dtype for tensor in whole)
     )
 
 

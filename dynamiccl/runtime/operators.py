@@ -23,12 +23,16 @@ class Operator:
         self.group_index = arguments.index("process_group")
         self.returns_tensors = torch_api.returns_tensors(name)
         self.returns_work = name != "monitored_barrier_"
-        self.is_barrier = "barrier" in name
+        self.is_barrier = name == "barrier"
+        self.has_inputs = self.group_index == 2
+        """Its second argument is its inputs, and its first its outputs."""
+        self.writes_at_wait = name in ("_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_")
+        """Gloo writes the output only in `wait`."""
         self.stock = torch_api.stock_of(name)
         self.read: Callable[..., Message | None] = READERS[name][0] if name in READERS else lambda *_: None
         # An index past the end stands for an argument that the operator lacks.
         self._async_index = arguments.index("async_op") if "async_op" in arguments else len(arguments)
-        self._timeout_index = arguments.index("timeout") if "timeout" in arguments else len(arguments)
+        self.timeout_index = arguments.index("timeout") if "timeout" in arguments else len(arguments)
 
     def work(self, keys: Any, args: tuple) -> Boxed:
         """Starts the call on stock."""
@@ -39,8 +43,8 @@ class Operator:
         return args[self._async_index] if self._async_index < len(args) else self.returns_work
 
     def timeout_seconds(self, args: tuple) -> float | None:
-        given = self._timeout_index < len(args) and args[self._timeout_index] > 0
-        return args[self._timeout_index] / 1000 if given else None
+        given = self.timeout_index < len(args) and args[self.timeout_index] > 0
+        return args[self.timeout_index] / 1000 if given else None
 
 
 def device_type_of(args: tuple) -> str:

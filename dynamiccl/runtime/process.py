@@ -1,25 +1,36 @@
 """The engines of this process: made at a group's first collective, closed with the group or at exit."""
 
 import atexit
+import logging
+import math
+import multiprocessing
 import multiprocessing.util
 import os
-import sys
 import threading
+import weakref
+from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from dynamiccl.imports import own_imports
 from dynamiccl.options import Options
-from dynamiccl.runtime import operators, torch_api
+from dynamiccl.runtime import operators, sockets, torch_api
 from dynamiccl.runtime.gloo.engine import GlooEngine
 from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
-from dynamiccl.runtime.meeting import Members
+from dynamiccl.runtime.lanes import THREAD_NAME
 from dynamiccl.runtime.nccl import engine as nccl
+from dynamiccl.runtime.rendezvous import Directory, Members
 from dynamiccl.runtime.signals import Shielded
+from dynamiccl.tuning import profile
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
+
+# Where stock would not wait for calls, its threads still get on with them for a moment.
+GRACE_SECONDS = 0.5
 
 Engines = dict[str, Shielded | None]
 """A group's engine, or None, for each type of device that it has been used with."""
@@ -27,14 +38,26 @@ Engines = dict[str, Shielded | None]
 
 class Process:
     def __init__(self, options: Options, registry: "CollectorRegistry | None") -> None:
-        self.options, self.registry = options, registry
+        self.registry, self.options = registry, options
         self.job: Job | None = None
         self._groups: dict[dist.ProcessGroup, Engines] = {}
+        self._retired: weakref.WeakKeyDictionary[dist.ProcessGroup, Engines] = weakref.WeakKeyDictionary()
+        """Destroyed, but with calls under way."""
+        self._engines: set[Group] = set()
+        self._interfaces: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
+        self._first_interface = sockets.gloo_interface()
+        self._directory: Directory | None = None
+        self._harmless_threads: set[threading.Thread] = set()
+        """Those that do not keep the groups alive at exit: our observers', and any that are older."""
         self._lock = threading.RLock()
-        self._exited = False
+        self._stopped = False
+        torch_api.check_addresses()
         operators.install(self._engine_of)
-        torch_api.complete_work_methods()
+        torch_api.after_new_backend(self._note_backend)
+        torch_api.after_new_world(self._note_world)
         torch_api.before_shutdown(self._close_group)
+        if dist.is_initialized():
+            self._note_world(dist.group.WORLD, is_new=False)
         os.register_at_fork(after_in_child=self._forget)
         # Now, so that it runs after the handlers that the script registers, which may still call collectives.
         atexit.register(self._exit)
@@ -46,7 +69,18 @@ class Process:
     @options.setter
     def options(self, options: Options) -> None:
         nccl.prepare(options)
+        _import_for(options, self.registry)
         self._options = options
+
+    def _note_backend(self, group: dist.ProcessGroup, backend: Any) -> None:
+        self._interfaces[group] = sockets.gloo_interface()  # Gloo has just read it, and never will again
+        nccl.note_backend(self.options, backend)
+
+    def _note_world(self, world: dist.ProcessGroup | None, is_new: bool = True) -> None:
+        if self._directory:
+            self._directory.close()
+        self._directory = Directory(world, may_have_left=not is_new) if world and world.size() > 1 else None
+        self._harmless_threads = _threads() if is_new else set()
 
     def _engine_of(self, group: dist.ProcessGroup, args: tuple) -> operators.Engine | None:
         device_type = operators.device_type_of(args)
@@ -58,67 +92,131 @@ class Process:
 
     def _open(self, group: dist.ProcessGroup, device_type: str) -> operators.Engine | None:
         ranks = torch_api.global_ranks(group)
-        if ranks is None or self._exited or self.options.mode == "off":
-            return None
+        if ranks is None or self._stopped or self.options.mode == "off":
+            return self._retired.get(group, {}).get(device_type)
         engines = self._groups.setdefault(group, {})
         if device_type not in engines:
             backend = torch_api.backend_of(group, device_type) if len(ranks) > 1 else None
             # Gloo serves CUDA tensors too, in the same order of calls, so one engine takes both.
             twins = [each for each in engines.values() if each and each.engine.backend is backend]
-            if twins:
-                engines[device_type] = twins[0]
-            else:
-                engine = self._new_engine(group, ranks, backend)
-                engines[device_type] = engine and Shielded(engine)
+            engines[device_type] = twins[0] if twins else None
+            try:
+                if backend and not twins and (engine := self._new_engine(group, ranks, backend)):
+                    self._engines.add(engine)
+                    engines[device_type] = Shielded(engine)
+            except Exception as error:  # the peers find that this rank does not join, and stay on stock too
+                self._stopped = True
+                logging.getLogger("dynamiccl").warning("dynamiccl: running on stock, because of %r", error)
         return engines[device_type]
 
-    def _new_engine(self, group: dist.ProcessGroup, ranks: tuple[int, ...], backend: Any) -> Any:
-        if not isinstance(backend, dist.ProcessGroupGloo) and not nccl.serves(backend):
+    def _new_engine(self, group: dist.ProcessGroup, ranks: tuple[int, ...], backend: Any) -> Group | None:
+        is_gloo = isinstance(backend, dist.ProcessGroupGloo)
+        transport = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")
+        if torch_api.is_checked(backend):
+            obstacle = "TORCH_DISTRIBUTED_DEBUG=DETAIL must see every call"
+        elif is_gloo and transport != "TCP":
+            obstacle = f"our plans use plain TCP and Gloo uses {transport}"
+        elif is_gloo or nccl.serves(backend):
+            obstacle = None
+        elif not (obstacle := nccl.unsupported(group)):
             return None
+        job = self._job()
+        if obstacle or self._directory is None:
+            if job.rank == 0:
+                job.warn(f"running on stock, because {obstacle or 'the job has no store'}")
+            return None
+        kind = "nccl" if nccl.serves(backend) else "gloo"
+        interface = self._interfaces.get(group, self._first_interface)
+        members = Members(ranks, group.rank(), kind, group.group_name, interface)
+        return (nccl.NcclEngine if kind == "nccl" else GlooEngine)(job, members, self._directory, backend)
+
+    def _job(self) -> Job:
         if self.job is None:
+            before = _threads()
             self.job = Job(self.options, self.registry)
+            self._harmless_threads |= _threads() - before
             # A forked worker of multiprocessing runs these and not atexit's handlers.
             multiprocessing.util.Finalize(None, self._exit_worker, exitpriority=0)
-        store = group.get_group_store()
-        if nccl.serves(backend):
-            return nccl.open_engine(self.job, Members(ranks, group.rank(), "nccl"), store, backend)
-        if (transport := os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")) != "TCP":
-            self.job.warn(f"running on stock, because our plans use plain TCP and Gloo uses {transport}")
-            return None
-        return GlooEngine(self.job, Members(ranks, group.rank(), "gloo"), store, backend)
+        return self.job
 
     def _close_group(self, group: dist.ProcessGroup, abort: bool) -> None:
-        for engine in _distinct(self._groups.pop(group, {})):
-            engine.close(wait=not abort)
-        if self.job and not self._groups:
-            self.job.rest()
+        """Stock waits for a destroyed group's calls only once the script lets go of the group."""
+        engines = self._groups.pop(group, {})
+        for engine in {each.engine for each in engines.values() if each}:
+            engine.retired = True
+            if abort or engine.settle(GRACE_SECONDS):
+                self._close(engine, wait=not abort)
+            else:
+                self._retired[group] = engines
+                weakref.finalize(group, self._let_go, engine).atexit = False
+
+    def _let_go(self, engine: Group) -> None:
+        if threading.current_thread().name == THREAD_NAME:  # the calls may need this very thread
+            engine.job.pool.submit(partial(self._finish, engine))
+        else:
+            self._finish(engine)
+
+    def _finish(self, engine: Group) -> None:
+        if engine in self._engines:
+            engine.settle(math.inf)
+            self._close(engine, wait=True)
+
+    def _close(self, engine: Group, wait: bool) -> None:
+        with engine.job.guard():
+            engine.close(wait)
+        self._engines.discard(engine)
+        if not self._engines:
+            engine.job.rest()
 
     def _exit_worker(self) -> None:
         if multiprocessing.parent_process():
-            self._exit(failing=sys.exception() is not None)
+            self._exit(finalizes=multiprocessing.get_start_method() == "spawn")
 
-    def _exit(self, failing: bool = False) -> None:
-        self._exited = True
-        # After an uncaught exception, peers may never make the calls that we would wait for.
-        crashed = failing or hasattr(sys, "last_value")
-        for group in list(self._groups):
-            self._close_group(group, abort=crashed)
+    def _exit(self, finalizes: bool = True) -> None:
+        """Stock finishes the calls in flight when Python, as it shuts down, destroys their group.
+
+        That never happens after `os._exit`, or while a daemon thread that began after the group is alive.
+        """
+        self._stopped = True
+        waits = finalizes and not any(
+            thread.daemon and thread.name != THREAD_NAME for thread in _threads() - self._harmless_threads
+        )
+        engines = list(self._engines)
+        waits = waits and not any(engine.blocks_a_caller for engine in engines)
+        settled = [engine.settle(math.inf if waits else GRACE_SECONDS / len(engines)) for engine in engines]
+        self._groups = {}
+        self._retired.clear()
+        for engine, is_settled in zip(engines, settled, strict=True):
+            engine.retired, engine.abandoned = True, not is_settled
+            self._close(engine, wait=is_settled)
         job, self.job = self.job, None
         if job:
             job.close()
+        self._note_world(None)
 
     def _forget(self) -> None:
         """A forked child must not keep our sockets open, or peers would not notice its parent's death."""
-        for engines in self._groups.values():
-            for engine in _distinct(engines):
-                engine.abandon()
+        if self.job and self.job.transport:
+            self.job.transport.abandon()
         if self.job:
             self.job.pool.abandon()
         # Kept alive, because Gloo's destructor would wait for threads that the child does not have.
-        self._inherited = self._groups, self.job
+        self._inherited = self._groups, self._engines, self.job, self._directory
         self._groups = {group: {"cpu": None, "cuda": None} for group in self._groups}
-        self.job, self._lock = None, threading.RLock()
+        self._retired.clear()
+        self.job, self._directory, self._engines, self._lock = None, None, set(), threading.RLock()
 
 
-def _distinct(engines: Engines) -> set[Group]:
-    return {each.engine for each in engines.values() if each}
+def _import_for(options: Options, registry: "CollectorRegistry | None") -> None:
+    """Imports now what would otherwise be imported on first use, when the script's files could hide it."""
+    with own_imports():
+        import_module("numpy.random")
+        if registry or options.metrics_port or options.metrics_textfile:
+            import_module("dynamiccl.observe.export")
+        if options.profile:
+            profile.adapter()
+
+
+def _threads() -> set[threading.Thread]:
+    """Those that Python started. One of Gloo's that has run a callback is listed too, as a dummy."""
+    return {thread for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}

@@ -2,9 +2,11 @@
 
 Stock's calls are C++, so Python runs a handler only between them. One that makes a collective call, as
 Lightning's do, would otherwise overtake the call that it interrupted, or wait for a lock that call holds.
+And a script that catches Ctrl-C could not go on using its group.
 """
 
 import _signal  # type: ignore[import-not-found]
+import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,43 +14,45 @@ from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from typing import Any
 
 _NUMBERS = [int(number) for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGALRM)]
+_sigaction = ctypes.PyDLL(None).sigaction
+_action = ctypes.create_string_buffer(256)  # more than a struct sigaction
 
 
 class Shielded:
-    """An engine whose calls no handler interrupts. A plain Ctrl-C still does."""
+    """An engine whose calls no handler interrupts."""
 
     def __init__(self, engine: Any) -> None:
         self.engine, self.coasts = engine, engine.coasts
 
     def call(self, operator: Any, keys: Any, args: tuple) -> Any:
-        handlers = {}
-        for number in _NUMBERS:
-            handler = _signal.getsignal(number)  # the public function takes ten times as long
-            if callable(handler) and handler is not _signal.default_int_handler:
-                handlers[number] = handler
-        if handlers and threading.current_thread() is threading.main_thread():
-            return _deferring(handlers, self.engine.call, operator, keys, args)
-        return self.engine.call(operator, keys, args)
+        if threading.current_thread() is not threading.main_thread():
+            return self.engine.call(operator, keys, args)
+        # The public function takes ten times as long.
+        handlers = {number: each for number in _NUMBERS if callable(each := _signal.getsignal(number))}
+        arrived: dict[int, Any] | None = {}
+
+        def note(number: int, frame: Any) -> None:
+            if arrived is None:  # a handler raised before this one was put back
+                handlers[number](number, frame)
+            else:
+                arrived[number] = frame
+
+        try:
+            for number in handlers:
+                _set_handler(number, note)
+            return self.engine.call(operator, keys, args)
+        finally:
+            due, arrived = arrived, None
+            for number, handler in handlers.items():
+                _set_handler(number, handler)
+            if due:
+                with ExitStack() as calls:  # so that all run, even if one raises
+                    for number, frame in reversed(due.items()):
+                        calls.callback(handlers[number], number, frame)
 
 
-def _deferring(handlers: dict[int, Callable], function: Callable, *args: Any) -> Any:
-    arrived: dict[int, Any] | None = {}
-
-    def note(number: int, frame: Any) -> None:
-        if arrived is None:  # a handler raised before this one was put back
-            handlers[number](number, frame)
-        else:
-            arrived[number] = frame
-
-    try:
-        for number in handlers:
-            _signal.signal(number, note)
-        return function(*args)
-    finally:
-        due, arrived = arrived, None
-        for number, handler in handlers.items():
-            _signal.signal(number, handler)
-        if due:
-            with ExitStack() as calls:  # so that all run, even if one raises
-                for number, frame in reversed(due.items()):
-                    calls.callback(handlers[number], number, frame)
+def _set_handler(number: int, handler: Callable) -> None:
+    """Changes only Python's side. A C library, or `faulthandler`, may have put its own handler in front."""
+    _sigaction(number, None, _action)
+    _signal.signal(number, handler)
+    _sigaction(number, _action, None)

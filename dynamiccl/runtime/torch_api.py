@@ -1,15 +1,20 @@
 """Every use of torch's private interfaces, so that a new torch release can break only this file."""
 
+import ctypes
+import os
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from functools import wraps
+from functools import cache, wraps
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import OpType, _create_work_from_future  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch._C._dynamo import eval_frame
+from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import _world
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -17,6 +22,9 @@ Boxed = Any
 """A ProcessGroup, Work or ReduceOp as the dispatcher passes it."""
 
 _KEY = torch.DispatchKey.BackendSelect
+_WORK_METHODS = ("is_completed", "is_success", "result")
+_UNUSED_TAG = 2**31 - 2**16
+"""Nothing is ever sent with it."""
 _libraries: list[torch.library.Library] = []  # kernels last as long as their library
 
 unbox_group = dist.ProcessGroup.unbox
@@ -27,9 +35,11 @@ is_profiling = torch.autograd._profiler_enabled
 attrgetter(
     *(
         f"ProcessGroup.{name}"
-        for name in ("_device_types", "_get_backend", "get_group_store", "shutdown", "abort")
+        for name in ("_device_types", "_get_backend", "_register_backend", "shutdown", "abort")
     ),
-    *(f"Work.{name}" for name in ("_get_op_type", "boxed", "is_completed", "is_success", "result")),
+    *(f"Work.{name}" for name in ("boxed", *_WORK_METHODS)),
+    "Store.clone",
+    "distributed_c10d._update_default_pg",
     "ProcessGroupGloo.options",
     "ProcessGroupGloo._Options._timeout",
     "distributed_c10d._world.pg_group_ranks",
@@ -94,6 +104,30 @@ def before_shutdown(hook: Callable[[dist.ProcessGroup, bool], None]) -> None:
     patch("abort")
 
 
+def after_new_backend(hook: Callable[[dist.ProcessGroup, Any], None]) -> None:
+    """The hook runs when a group has been given a backend, and before NCCL would connect it."""
+    original = dist.ProcessGroup._register_backend
+
+    @wraps(original)
+    def method(group: dist.ProcessGroup, device: Any, backend_type: Any, backend: Any = None) -> None:
+        original(group, device, backend_type, backend)
+        hook(group, backend)
+
+    dist.ProcessGroup._register_backend = method  # type: ignore[method-assign, assignment]
+
+
+def after_new_world(hook: Callable[[dist.ProcessGroup | None], None]) -> None:
+    """The hook gets the default group from `init_process_group`, and None from `destroy_process_group`."""
+    original = distributed_c10d._update_default_pg
+
+    @wraps(original)
+    def function(pg: dist.ProcessGroup | None) -> None:
+        original(pg)
+        hook(pg)
+
+    distributed_c10d._update_default_pg = function
+
+
 def global_ranks(group: dist.ProcessGroup) -> tuple[int, ...] | None:
     """None for a group that torch.distributed did not make, or has destroyed."""
     ranks = _world.pg_group_ranks.get(group)
@@ -104,12 +138,64 @@ def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
     device = torch.device(device_type)
     if device not in group._device_types:
         return None
-    backend = group._get_backend(device)
-    return getattr(backend, "wrapped_pg", backend)  # as under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    return group._get_backend(device)
+
+
+def is_checked(backend: Any) -> bool:
+    """Whether torch compares every call between ranks, as under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+    return hasattr(backend, "wrapped_pg") or dist.get_debug_level() == dist.DebugLevel.DETAIL
 
 
 def timeout_seconds(backend: Any) -> float:
     return backend.options._timeout.total_seconds()
+
+
+def disconnected_peers(backend: Any, peers: Sequence[int]) -> list[int]:
+    """Those whose Gloo connection has closed: it refuses a receive at once. One that it takes stays idle."""
+    closed = []
+    # A connection that has yet to be made would be waited for.
+    for peer in () if os.environ.get("TORCH_GLOO_LAZY_INIT") else peers:
+        try:
+            backend.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+        except RuntimeError:
+            closed.append(peer)
+    return closed
+
+
+def disconnect(backend: Any) -> None:
+    """Fails the Gloo group's calls, here and on peers. A receive that times out closes every connection."""
+    for device in range(len(backend.options._devices)):
+        with suppress(RuntimeError):
+            backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + device).wait(
+                timedelta(milliseconds=1)
+            )
+
+
+class Completion:
+    """Waits for a call of Gloo's but not for its callbacks, and needs no GIL on Gloo's thread.
+
+    Another thread can interrupt it. One that was still waiting in C++ could abort the process as it exits.
+    """
+
+    def __init__(self, work: dist.Work) -> None:
+        self._work = work
+        self._future: Any = None
+        with suppress(RuntimeError):  # a reduce-scatter has no future, and so no callbacks
+            self._future = torch.futures.collect_all([work.get_future()])
+
+    def wait(self) -> Any:
+        """Returns what the call's future holds, if it has one."""
+        if self._future is None:
+            with torch.inference_mode():
+                self._work.wait()
+            return []
+        _create_work_from_future(self._future).wait()  # its own `wait` would go on to the call's future
+        return self._work.get_future().value()
+
+    def interrupt(self) -> None:
+        if self._future is not None and not self._future.done():
+            with suppress(RuntimeError):
+                self._future.set_result([])
 
 
 def finished_work(result: Sequence[Any] = ()) -> Boxed:
@@ -134,66 +220,62 @@ class _Holder(dist.ProcessGroup):
         return self.work
 
 
-def box_work(work: dist.Work) -> Boxed:
-    holder = _Holder(0, 1)  # type: ignore[call-arg]
-    holder.work = work
-    return dist.ProcessGroup.barrier(holder, dist.BarrierOptions()).boxed()
+class _Work(dist.Work):
+    """Only the holder refers to it, so the two end together."""
 
-
-def complete_work_methods() -> None:
-    """The holder forwards only `wait` and `get_future`, so the other methods answer from the future."""
-
-    def patch(name: str, answer: Callable[[Any], Any]) -> None:
-        original = getattr(dist.Work, name)
-
-        @wraps(original)
-        def method(work: Any) -> Any:
-            if work._get_op_type() == int(OpType.UNKNOWN) and type(work) is dist.Work:
-                try:
-                    future = work.get_future()
-                except RuntimeError:
-                    return original(work)
-                return answer(future)
-            return original(work)
-
-        setattr(dist.Work, name, method)
-
-    def succeeded(future: Any) -> bool:
-        try:
-            return not future.done() or future.value() is not None
-        except RuntimeError:
-            return False
-
-    patch("is_completed", lambda future: future.done())
-    patch("is_success", succeeded)
-    patch("result", lambda future: future.value())
-
-
-class Work(dist.Work):
-    """An asynchronous call that we finish ourselves."""
-
-    def __init__(self, wait: Callable[[float | None], None]) -> None:
+    def __init__(self, call: Any) -> None:
         super().__init__()
-        self._wait = wait
-        self._outcome: torch.futures.Future = torch.futures.Future()
-        # `set_exception` is a Python-side wrapper that crashes DDP. Raising within `then` is a real error.
-        self.future = self._outcome.then(_unwrap)
-
-    def finish(self, outcome: Any) -> None:
-        """`outcome` is the result or an exception. Users' callbacks run here."""
-        self._outcome.set_result(str(outcome) if isinstance(outcome, BaseException) else outcome)
+        self.call = call
 
     @never_compiled
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._wait(timeout.total_seconds() if timeout else None)  # to torch, zero means no limit
+        self.call.wait(timeout.total_seconds() if timeout else None)  # to torch, zero means no limit
         return True
 
     @never_compiled
     def get_future(self) -> torch.futures.Future:
-        return self.future
+        return self.call.get_future()
 
 
-def _unwrap(future: torch.futures.Future) -> Any:
-    if isinstance(value := future.value(), str):
-        raise RuntimeError(value)
-    return value
+_own_works: weakref.WeakValueDictionary[int | None, _Work] = weakref.WeakValueDictionary()
+
+
+def _address(work: dist.Work) -> int | None:
+    """Of the C++ object, which outlasts its Python ones. pybind11 keeps it first in each of those."""
+    return ctypes.c_void_p.from_address(id(work) + object.__basicsize__).value
+
+
+def box_work(call: Any) -> Boxed:
+    """A Work whose `wait(seconds)`, `get_future`, `is_completed`, `is_success` and `result` are `call`'s."""
+    _forward_work_methods()
+    holder = _Holder(0, 1)  # type: ignore[call-arg]
+    holder.work = _Work(call)
+    held = dist.ProcessGroup.barrier(holder, dist.BarrierOptions())
+    _own_works[_address(held)] = holder.work
+    return held.boxed()
+
+
+@cache
+def _forward_work_methods() -> None:
+    """The holder forwards only `wait` and `get_future`. Works that are not ours answer as they always did."""
+
+    def patch(name: str) -> None:
+        original = getattr(dist.Work, name)
+
+        @wraps(original)
+        def method(work: dist.Work) -> Any:
+            own = _own_works.get(_address(work)) if type(work) is dist.Work else None
+            return getattr(own.call, name)() if own else original(work)
+
+        setattr(dist.Work, name, method)
+
+    for name in _WORK_METHODS:
+        patch(name)
+
+
+def check_addresses() -> None:
+    """Raises on a torch in which `_address` does not tell Works apart."""
+    boxes = finished_work(), finished_work()
+    first, second, again = (_address(unbox_work(boxed)) for boxed in (*boxes, boxes[0]))
+    if first != again or first == second:
+        raise TypeError("its Works cannot be told apart")

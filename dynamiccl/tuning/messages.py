@@ -48,6 +48,8 @@ class Report:
     """Some rank asked torch for deterministic algorithms."""
     halted: str | None = None
     """Why an operator wants stock for now."""
+    overrun: list[Call] = field(default_factory=list)
+    """The calls between that tail and the window, which ran on stock because no decision had come."""
 
 
 class Span(NamedTuple):

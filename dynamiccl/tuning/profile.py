@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
@@ -67,8 +68,6 @@ class Profile:
 
 def load_profile(path: str | Path) -> Profile:
     """Raises InputError, naming the file and the cause, for one that is damaged or from a newer version."""
-    from pydantic import ValidationError
-
     status = Path(path).stat()
     if not S_ISREG(status.st_mode):  # reading a pipe could wait for ever
         raise InputError(f"{path}: not a profile: it is not a regular file")
@@ -85,9 +84,9 @@ def load_profile(path: str | Path) -> Profile:
             f"{path}: has format version {data.get('version')!r}; this dynamiccl reads {VERSION}"
         )
     try:
-        return _adapter().validate_python(data)
-    except ValidationError as error:
-        first = error.errors()[0]
+        return adapter().validate_python(data)
+    except ValueError as error:
+        first = error.errors()[0]  # type: ignore[attr-defined]
         raise InputError(f"{path}: damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 
@@ -98,7 +97,7 @@ def save_profile(profile: Profile, path: str | Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
         draft = Path(folder, target.name)
         with draft.open("wb") as file:
-            file.write(_adapter().dump_json(profile, indent=1))
+            file.write(adapter().dump_json(profile, indent=1))
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -106,7 +105,8 @@ def save_profile(profile: Profile, path: str | Path) -> None:
         draft.replace(target)
 
 
-def _adapter() -> Any:
+@cache
+def adapter() -> Any:
     # Imported late: a job with no profile should not wait for pydantic.
     from pydantic import TypeAdapter
 

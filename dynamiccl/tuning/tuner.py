@@ -60,6 +60,7 @@ class Tuner:
         self._choices: dict[Key, Choice] = {}
         self._nbytes: dict[Key, int] = {}
         self._stock: dict[Key, Reading] = {}
+        self._timed: set[Key] = set()
         self._stored: dict[Key, Learned] = {}
         self._announced: dict[Key, str] = {}
         self._rhythm, self._pace = Rhythm(), Pace()
@@ -92,18 +93,21 @@ class Tuner:
         seconds = report.time - last.time if last else 0.0
         if report.halted and not (last and last.halted):
             self.sink(Suspended(report.time, self.group, report.halted))
-        for call in report.tail + report.window:
+        calls = report.tail + report.overrun + report.window
+        for call in calls:
             if call.key not in self._choices:
                 self._nbytes[call.key] = call.nbytes
                 self._choices[call.key] = self._new_choice(call.key)
                 self._news_time = report.time
-        self._rhythm.record(report.tail + report.window, seconds)
+        self._rhythm.record(calls, seconds)
         self._judge_pace(report)
 
         traffic: dict[tuple[Key, str], list[int]] = defaultdict(list)
         for call in report.tail:
             tail_arm = self._previous.decision.best.get(call.key, self._previous.decision.default)
             traffic[call.key, tail_arm].append(call.nbytes)
+        for call in report.overrun:
+            traffic[call.key, STOCK].append(call.nbytes)
         for call in report.window:
             traffic[call.key, self._window_arm(call.key)].append(call.nbytes)
         timed: dict[tuple[Key, str], list[tuple[int, float]]] = defaultdict(list)
@@ -116,7 +120,7 @@ class Tuner:
         )
         self.budget.earn(report.time, saved_seconds)
         # Waits are seen in the window alone, which is a sample of the epoch.
-        scale = 1 + len(report.tail) / max(1, len(report.window))
+        scale = max(1, len(calls)) / max(1, len(report.window))
         self.sink(Round(report.time, self.group, seconds, tuple(scale * wait for wait in report.waits)))
 
     def decide(self, *, no_tail: bool = False) -> Decision:
@@ -218,6 +222,7 @@ class Tuner:
         exploring = bool(timed) and arm not in (usual_arm, choice.controller.best)
         lost_seconds = 0.0
         if timed:
+            self._timed.add(key)
             # A first call pays for page faults and the like, so the slowest of several is left out.
             kept = sorted(timed, key=lambda call: call[1] / call[0])[: -1 if len(timed) > 3 else None]
             throughput = sum(nbytes for nbytes, _ in kept) / sum(seconds for _, seconds in kept)
@@ -270,7 +275,7 @@ class Tuner:
     def _explore(self, steps: int) -> dict[Key, str]:
         arms = {}
         promised_seconds = 0.0
-        for key in self._tunable():
+        for key in filter(self._timed.__contains__, self._tunable()):  # or a look would teach nothing
             choice = self._choices[key]
             nbytes = max(self._nbytes[key], steps * self._rhythm.nbytes_per_step[key])
 
@@ -304,7 +309,9 @@ class Tuner:
         if epoch.opened is None or current.opened is None or current.opened <= epoch.opened:
             return
         seconds = current.opened - epoch.opened
-        seconds_per_byte = seconds / (epoch.nbytes + sum(call.nbytes for call in report.tail))
+        seconds_per_byte = seconds / (
+            epoch.nbytes + sum(call.nbytes for call in report.tail + report.overrun)
+        )
         if epoch.trial:
             self.budget.spend(seconds * self._pace.record_trial(seconds_per_byte))
         else:

@@ -85,7 +85,7 @@ def nursery():
 
 @pytest.fixture
 def start(nursery, tmp_path):
-    """`start(script, size, **keywords)` runs a function of ranks.py on each rank, on loopback or on `bed`."""
+    """`start(script, size, **keywords)` runs a function of ranks.py or cold.py on each rank."""
     numbers = count()
     with ExitStack() as cleanup:
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch  # noqa: F401
 
 import dynamiccl.runtime.process  # noqa: F401
-from tests.faults import ranks
+from tests.faults import cold, ranks
 
 
 def enter(pid):
@@ -49,4 +49,5 @@ if __name__ == "__main__":
     output = os.open(f"{os.environ['RANK']}.out", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
-    getattr(ranks, request["script"])(**request["keywords"])
+    module, _, name = request["script"].rpartition(".")
+    getattr(cold if module else ranks, name)(**request["keywords"])

@@ -22,8 +22,8 @@ import torch.distributed as dist
 import dynamiccl
 from dynamiccl.bandit import Policy
 from dynamiccl.observe import log
-from dynamiccl.runtime import control, meeting, operators, sockets, warm_start
-from dynamiccl.runtime.gloo import executor, flood, links, memory, mesh, network
+from dynamiccl.runtime import member, operators, rendezvous, sockets, warm_start
+from dynamiccl.runtime.gloo import flood, links, memory, mesh, network, plan_run
 
 plans = Counter()
 """How many calls this rank has run on each plan."""
@@ -56,10 +56,14 @@ def before(owner, name, action, call=None):
     setattr(owner, name, wrapper)
 
 
+def count_plans():
+    before(plan_run.PlanRun, "__init__", lambda _, __, arm, *___: plans.update([arm]))
+
+
 def join(seconds=600, enabled=True, store=None, **options):
     if enabled:
         dynamiccl.enable(**{"summary": "off", **options})
-    before(executor.Executor, "run", lambda _, arm, *__: plans.update([arm]))
+    count_plans()
     size = int(os.environ["WORLD_SIZE"])
     store = store or dist.FileStore("store", -1)
     dist.init_process_group("gloo", store=store, rank=rank(), world_size=size)
@@ -113,7 +117,7 @@ def train(steps=200, numel=1024, **options):
 # A rank is lost
 
 
-def struck(victim, moment, async_op=False, **options):
+def struck(victim, moment, async_op=False, arm="ring", **options):
     """The victim stops itself at this moment, and the test does the rest."""
 
     def stop(*_):
@@ -123,30 +127,29 @@ def struck(victim, moment, async_op=False, **options):
     moments = {
         "memory plan": (memory.MemoryLink, "send", 21),
         "tcp plan": (links.SocketLink, "send", 21),
-        "probe": (flood._Flow, "advance", 2),
+        "probe": (flood.Flow, "advance", 2),
         "round": (network.Network, "note", 4),
         "connecting": (mesh.Mesh, "connect", 1),
-        "meeting": (control.Control, "send", 1),
+        "joining": (member.Member, "_join", 1),
     }
     if rank() == victim:
         owner, name, call = moments[moment]
         before(owner, name, stop, call)
-    join(arm="ring", shared_memory="off" if moment in ("tcp plan", "probe") else "on", **options)
+    join(arm=arm, shared_memory="off" if moment in ("tcp plan", "probe") else "on", **options)
     until_error(numel=1 << 18, async_op=async_op)
 
 
-def mismatched_call(numel, **options):
+def mismatched_call(numel, odd=1, **options):
     handicap_stock()
     join(**options)
     until_planned()
-    until_error(numel=numel if rank() == 1 else 1024)
+    until_error(numel=numel if rank() == odd else 1024)
 
 
 def odd_one_out(odd, version=None, **options):
     if rank() == odd and version:
-        meeting.__version__ = version
-    join(**options if rank() == odd else {})
-    until_error()
+        member.__version__ = version
+    train(**options if rank() == odd else {})
 
 
 # Back to stock
@@ -214,7 +217,7 @@ def unreachable():
     def refuse(*_):
         raise ConnectionRefusedError
 
-    meeting.CONNECT_SECONDS = 1
+    rendezvous.JOIN_SECONDS = 1
     if rank() == 2:
         sockets.connect = refuse
     train(arm="ring")
@@ -377,9 +380,9 @@ def meets_strangers():
     """Before the ranks come to each listener of ours, others do."""
     listen, strangers = sockets.listen, []
 
-    def listen_and_knock():
-        listener = listen()
-        hellos = [b"GET / HTTP/1.1\r\n" * 20, b"x", b"0" * 32 + (1).to_bytes(4), *[b""] * 100]
+    def listen_and_knock(interface):
+        listener = listen(interface)
+        hellos = [b"GET / HTTP/1.1\r\n" * 20, b"x", b"0" * 32 + b"c" + b"0" * 32, *[b""] * 100]
         for hello in hellos:
             strangers.append(socket.create_connection(listener.getsockname()))
             strangers[-1].sendall(hello)
@@ -421,7 +424,7 @@ def saves_as_it_goes(path):
 
 if __name__ == "__main__":  # under torchrun, which restarts it
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
-    before(executor.Executor, "run", lambda _, arm, *__: plans.update([arm]))
+    count_plans()
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     # Gloo would otherwise read the addresses that the last attempt left in torchrun's store.
     dist.init_process_group("gloo", store=dist.PrefixStore(str(attempt), store), rank=rank(), world_size=2)

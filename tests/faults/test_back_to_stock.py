@@ -22,14 +22,15 @@ def test_the_stop_file_and_its_removal(start, seer):
 def test_a_rank_that_cannot_connect(start):
     job = start("unreachable").succeeds()
     assert not any(job.heard(2, "planned"))
-    assert job.warnings() == ["dynamiccl: running on stock, because ranks [2] could not connect to rank 0"]
+    [warning] = job.warnings()
+    assert "running on stock, because of ConnectionRefusedError on rank 2" in warning
 
 
 def test_a_group_outlives_the_store(start):
     job = start("store_leaves")
     job.until(lambda: job.code(0) is not None)
     [warning] = job.succeeds().warnings()
-    assert "running on stock, because the ranks could not meet" in warning
+    assert "running on stock, because of DistNetworkError on rank 1" in warning
 
 
 def test_memory_that_cannot_be_shared(start):

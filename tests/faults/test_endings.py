@@ -78,11 +78,14 @@ def test_recreated_groups_leak_nothing(start, whole):
 
 
 def test_a_pool_closed_while_busy_still_serves():
-    pool, free, served = Pool(), threading.Event(), threading.Semaphore(0)
+    errors, free, served = [], threading.Event(), threading.Semaphore(0)
+    pool = Pool(errors.append)
     pool.submit(free.wait)
-    pool.close(patience_seconds=0)
+    pool.close()
     for _ in range(3):
         pool.submit(served.release)
         assert served.acquire(timeout=30)
     free.set()
-    pool.close(patience_seconds=30)
+    pool.close()
+    pool.join(seconds=30)
+    assert not errors

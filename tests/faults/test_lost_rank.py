@@ -59,12 +59,21 @@ def test_stopped(start, moment):
         assert_one_timeout(errors_of(job, victim))
 
 
-def test_stopped_while_the_ranks_first_meet(start):
-    """Only the first rank can tell whom everyone is waiting for."""
-    job = start("struck", victim=2, moment="meeting", seconds=TIMEOUT_SECONDS)
-    errors = [job.heard(rank, "error") for rank in (0, 1)]
-    assert "rank 2" in errors[0]["text"]
-    assert_one_timeout(errors)
+@pytest.mark.parametrize("arm", [None, "ring"])
+@pytest.mark.parametrize("victim", [0, 2])
+@pytest.mark.parametrize("killed", [False, True])
+def test_lost_before_the_ranks_agree(start, killed, victim, arm):
+    """The calls go to stock, which notices."""
+    job = start(
+        "struck", victim=victim, moment="joining", arm=arm, seconds=600 if killed else TIMEOUT_SECONDS
+    )
+    await_stop(job, victim)
+    if killed:
+        os.kill(job.pids[victim], signal.SIGKILL)
+    for rank in {0, 1, 2} - {victim}:
+        error = job.heard(rank, "error")
+        assert "gloo/transport" in error["text"] or "pair closure" in error["text"]
+        assert error["raised"] - error["began"] < 3 * TIMEOUT_SECONDS
 
 
 @pytest.mark.parametrize("moment", MOMENTS[1:])

@@ -14,7 +14,7 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.tensor  # torch imports it on first use, which is slow, so before the ranks fork
 from torch.distributed import ReduceOp
 
-from tests.jobs.ranks import plans, warmed
+from tests.jobs.ranks import plans
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int32, torch.int64)
@@ -106,6 +106,9 @@ def check_dtypes_and_ops(rank, size):
                 verify(forms(rank, size, (11,), dtype, op=op, combine=combine))
     for op, combine in ("MAX", torch.logical_or), ("MIN", torch.logical_and), ("PRODUCT", torch.logical_and):
         verify(forms(rank, size, (11,), torch.bool, op=op, combine=combine))
+    for _, outputs, _ in forms(rank, size, (11,), torch.bool):
+        assert all(output.view(torch.uint8).max() <= 1 for output in outputs)
+    verify(forms(rank, size, (11,), torch.bool, combine=torch.logical_or, async_op=True))
     values = [each + 1j * each.flip(0) for each in parts(size, 5)]
     dist.all_reduce(out := values[rank].clone())
     same(out, sum(values))
@@ -131,6 +134,60 @@ def check_views(rank, size):
         for turn in range(len(layouts)):
             for layout in layouts[turn], layouts[(turn + rank) % len(layouts)]:
                 verify(forms(rank, size, (3, 5), layout=layout, async_op=async_op))
+
+
+def check_expanded_tensors(rank, size):
+    for async_op in False, True:
+        keywords, total = {"async_op": async_op}, torch.full((3, 4), size * (size + 1) / 2)
+
+        def mine(rows=3):
+            return torch.full((4,), rank + 1.0).expand(rows, 4)
+
+        verify([(dist.all_reduce(out := mine(), **keywords), [out], [total])])
+        verify([(dist.broadcast(out := mine(), 0, **keywords), [out], [total * 0 + 1])])
+        verify([(dist.reduce_scatter_tensor(out := total * 0, mine(3 * size), **keywords), [out], [total])])
+        work = dist.all_gather(outs := [total * 0 for _ in range(size)], mine(), **keywords)
+        verify([(work, outs, [total * 0 + 1 + each for each in range(size)])])
+
+
+def check_bytes_of_any_type(rank, size):
+    dtype = (torch.uint8, torch.float64, torch.int32)[rank % 3]
+    for root in [*range(size)] * 4:
+        dist.broadcast((out := torch.full([70_002], rank + 1.0)).view(dtype), root)
+        assert (out == root + 1).all()
+    for _ in range(2):
+        dist.all_gather_into_tensor(
+            (out := torch.zeros(2 * size)).view(dtype), torch.full([2], rank * 1.0).view(dtype)
+        )
+        same(out, torch.arange(size).repeat_interleave(2) * 1.0)
+
+
+def check_reduce_scatter_reads_at_once_and_writes_at_the_wait(rank, size):
+    for _ in range(10):
+        time.sleep(0.005 * rank)
+        whole = torch.ones(size, 1000)
+        work = dist.reduce_scatter_tensor(out := whole[rank : rank + 1], whole, async_op=True)
+        time.sleep(0.02 * (rank == 1))
+        whole.zero_()
+        verify([(work, [out], [torch.full((1, 1000), size * 1.0)])])
+        work = dist.reduce_scatter(out := torch.zeros(1000), list(whole.fill_(1)), async_op=True)
+        whole.untyped_storage().resize_(0)
+        verify([(work, [out], [torch.full([1000], size * 1.0)])])
+
+
+def check_barrier_waits_for_callbacks(rank, size):
+    """Also for those of other ranks, and for one that makes a call of its own on another group."""
+    store, other = dist.group.WORLD.get_group_store().clone(), dist.new_group()
+
+    def callback(_):
+        dist.all_reduce(torch.ones(5), group=other)
+        time.sleep(0.02)
+        store.add("callbacks", 1)
+
+    for turn in range(1, 9):
+        dist.all_reduce(torch.ones(5), async_op=True).get_future().then(callback)
+        dist.barrier()
+        assert store.add("callbacks", 0) >= turn * size
 
 
 def check_aliased_input_and_output(rank, size):
@@ -212,9 +269,10 @@ def check_futures(rank, size):
 def check_work_of_a_synchronous_call(rank, size):
     options = dist.AllreduceOptions()
     options.asyncOp = False
-    work = dist.group.WORLD.allreduce([torch.ones(3)], options)
-    assert work.wait() and work.is_completed()
-    same(work.get_future().wait(), [torch.full([3], float(size))])
+    for _ in range(2):  # on stock, then on the arm
+        work = dist.group.WORLD.allreduce([torch.ones(3)], options)
+        assert work.wait() and work.is_completed()
+        same(work.get_future().wait(), [torch.full([3], float(size))])
 
 
 def check_async_call_does_not_wait_for_peers(rank, size):
@@ -251,9 +309,10 @@ def check_dropped_works(rank, size):
 
 
 def check_async_barrier(rank, size):
-    dist.all_reduce(out := torch.ones(1_000_000), async_op=True)
-    dist.barrier(async_op=True).wait()
-    assert (out == size).all()
+    for _ in range(2):
+        dist.all_reduce(out := torch.ones(1_000_000), async_op=True)
+        dist.barrier(async_op=True).wait()
+        assert (out == size).all()
     dist.monitored_barrier()
 
 
@@ -282,7 +341,7 @@ def check_groups_on_threads(rank, size):
 
 def check_subgroups(rank, size):
     for members in [0, size - 1], [*range(1, size)], [0]:
-        group = warmed(dist.new_group(members))
+        group = dist.new_group(members)
         if rank in members:
             assert dist.get_backend(group) == "gloo"
             verify(forms(members.index(rank), len(members), (7,), group=group))
@@ -324,6 +383,13 @@ def check_invalid_calls(rank, size):
         text = str(caught.value).splitlines()[0].rpartition("] ")[2]  # less the time that some begin with
         errors.append(f"{caught.type.__name__}: {text}")
         verify([next(forms(rank, size, (3,)))])
+    # An asynchronous call is refused at once too, even behind calls that wait for a peer.
+    time.sleep(0.1 * rank)
+    pending = list(forms(rank, size, (7777,), async_op=True))
+    for call in calls[2:9]:
+        with pytest.raises((RuntimeError, ValueError)):
+            call(async_op=True)
+    verify(pending)
     return errors
 
 

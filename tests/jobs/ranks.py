@@ -1,6 +1,6 @@
 """Runs a module's checks on real ranks: `python -m tests.jobs.ranks MODULE FOLDER SETTINGS [CHECK...]`.
 
-Ranks are forked, so that torch is imported once for all settings. Each check gets a new world.
+Ranks are forked, so that torch is imported once for all settings. Each check starts cold, in new processes.
 """
 
 import faulthandler
@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 import dynamiccl
-from dynamiccl.runtime.gloo.executor import Executor
+import dynamiccl.runtime.process
+from dynamiccl.runtime.gloo.plan_run import PlanRun
 
 TIMEOUT = timedelta(seconds=60)
 plans = []
@@ -28,41 +29,32 @@ def checks_of(module):
     return [name.removeprefix("check_") for name in vars(module) if name.startswith("check_")]
 
 
-def warmed(group):
-    """A group's first call runs on stock whatever the arm."""
-    if group != dist.GroupMember.NON_GROUP_MEMBER:
-        dist.all_reduce(torch.zeros(1), group=group)
-    return group
-
-
 def count_plans():
-    run = Executor.run
+    init = PlanRun.__init__
 
-    def counted(executor, arm, message, *rest):
-        run(executor, arm, message, *rest)
+    def counted(run, context, arm, message, *rest):
         plans.append(message.collective)
+        init(run, context, arm, message, *rest)
 
-    Executor.run = counted
+    PlanRun.__init__ = counted
 
 
-def run_rank(module, names, folder, rank, size, options):
+def run_rank(module, name, folder, rank, size, options):
+    global world
     torch.set_num_threads(1)
     count_plans()
     dynamiccl.enable(summary="off", **options)
+    faulthandler.dump_traceback_later(2 * TIMEOUT.seconds, exit=True)
+    store = dist.FileStore(str(folder / f"{name}.store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     # Kept, because stock aborts if a hook on one of Gloo's threads drops the last reference to its group.
-    worlds = []
-    for name in names:
-        faulthandler.dump_traceback_later(2 * TIMEOUT.seconds, exit=True)
-        store = dist.FileStore(str(folder / f"{name}.store"), size)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=TIMEOUT)
-        worlds.append(warmed(dist.group.WORLD))
-        plans.clear()
-        try:
-            result = {"value": getattr(module, f"check_{name}")(rank, size)}
-        except Exception:
-            result = {"error": traceback.format_exc()}
-        torch.save(result | {"plans": plans}, folder / f"{name}.{rank}")
-        dist.destroy_process_group()
+    world = dist.group.WORLD
+    try:
+        result = {"value": getattr(module, f"check_{name}")(rank, size)}
+    except Exception:
+        result = {"error": traceback.format_exc()}
+    torch.save(result | {"plans": plans}, folder / f"{name}.{rank}")
+    dist.destroy_process_group()
 
 
 def main(module_name, folder, settings, *only):
@@ -72,17 +64,20 @@ def main(module_name, folder, settings, *only):
         place = Path(folder, setting)
         place.mkdir()
         os.chdir(place)
-        ranks = [
-            multiprocessing.get_context("fork").Process(
-                target=run_rank, args=(module, only or names, place, rank, size, options)
-            )
-            for rank in range(size)
-        ]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-        (place / "exits").write_text(json.dumps([rank.exitcode for rank in ranks]))
+        codes = []
+        for name in only or names:
+            ranks = [
+                multiprocessing.get_context("fork").Process(
+                    target=run_rank, args=(module, name, place, rank, size, options)
+                )
+                for rank in range(size)
+            ]
+            for rank in ranks:
+                rank.start()
+            for rank in ranks:
+                rank.join()
+            codes += [rank.exitcode for rank in ranks]
+        (place / "exits").write_text(json.dumps(codes))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.jobs.ranks import plans, warmed
+from tests.jobs.ranks import plans
 
 STEPS = 8
 
@@ -167,10 +167,7 @@ def check_send_and_recv(rank, size):
 
 
 def mesh_of(size, *names):
-    mesh = dist.init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=names)
-    for name in names:
-        warmed(mesh.get_group(name))
-    return mesh
+    return dist.init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=names)
 
 
 def check_replicated_and_sharded_mesh(rank, size):

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import threading
 import time
+import weakref
 from dataclasses import asdict
 from datetime import timedelta
 from types import SimpleNamespace
@@ -14,14 +15,15 @@ import torch.distributed as dist
 
 import dynamiccl
 from dynamiccl.nccl import plugin
-from dynamiccl.runtime import group, operators
+from dynamiccl.runtime import leader, operators
 from dynamiccl.runtime.job import Job
-from dynamiccl.runtime.nccl import gpu
+from dynamiccl.runtime.nccl import gpu, timing
 from dynamiccl.tuning import budget, tuner
 from tests.nccl.stand_in import Event, StandIn
 
 NUMEL = 1 << 14
 FAST_SECONDS = 0.003
+BUCKET = torch.empty(NUMEL)
 
 
 def launch(folder, job, size=3, **options):
@@ -72,11 +74,11 @@ def _main(folder, job, rank, size, options):
     )
 
 
-def steps(nccl, count, numel=NUMEL, within=None):
+def steps(nccl, count, within=None):
     """Each step makes one call of each kind, and the CPU stays one step ahead of the GPU."""
     ranks, previous = dist.get_process_group_ranks(within or dist.group.WORLD), Event(nccl.stream)
     for step in range(count):
-        first, second = torch.full((numel,), float(step)), torch.full((numel,), float(dist.get_rank()))
+        first, second = BUCKET.fill_(step), torch.full((NUMEL,), float(dist.get_rank()))
         work = dist.all_reduce(first, group=within, async_op=True)
         dist.all_reduce(second, group=within)
         work.wait()
@@ -89,6 +91,68 @@ def plain(nccl, rank, start):
     start()
     steps(nccl, 40)
     return os.environ.get("NCCL_TUNER_PLUGIN")
+
+
+def untouched(nccl, rank, start):
+    """Returns how often we used CUDA, and the attributes of torch's Works and groups that changed."""
+    owners = dist.Work, dist.ProcessGroup
+    before = [dict(vars(owner)) for owner in owners]
+    plain(nccl, rank, start)
+    changed = [
+        name
+        for owner, old in zip(owners, before, strict=True)
+        for name in old
+        if vars(owner)[name] is not old[name]
+    ]
+    return nccl.cuda_calls, sorted(changed)
+
+
+def passing_outputs(nccl, rank, start):
+    """The GPU is far behind. Returns how many outputs outlived the job's last use of them."""
+    start()
+    nccl.usual_seconds, kept = 0.05, 0
+    for _ in range(20):
+        dist.all_reduce(values := torch.ones(NUMEL), async_op=True).wait()
+        storage = weakref.ref(values.untyped_storage())
+        del values
+        time.sleep(0.02)  # for Gloo's thread to let go of it
+        kept += storage() is not None
+    return kept
+
+
+def works_never_complete(nccl, rank, start):
+    timing.DEADLINE_SECONDS, nccl.completes = 0.1, False
+    fast_tree(nccl, rank, start)
+
+
+def one_gpu_behind(nccl, rank, start):
+    """Rank 1's GPU gets no further until the hosts have made all their calls, so no round can end."""
+    start()
+    steps(nccl, 10)
+    query, timing.DEADLINE_SECONDS = Event.query, 600
+    if rank == 1:
+        Event.query = lambda event: False
+    steps(nccl, 40)
+    Event.query = query
+    steps(nccl, 30)
+
+
+def one_short_of_memory(nccl, rank, start):
+    nccl.free_nbytes = (1 << 30) * (1 if rank == 1 else 10)
+    return plain(nccl, rank, start)
+
+
+def one_with_a_cta_policy(nccl, rank, start):
+    gpu.has_cta_policy = lambda backend: rank == 1
+    return plain(nccl, rank, start)
+
+
+def tree_withdrawn(nccl, rank, start):
+    """NCCL offers it for the first call alone."""
+    start()
+    dist.all_reduce(BUCKET)
+    del nccl.costs["tree/simple"]
+    steps(nccl, 60)
 
 
 def drifting(nccl, rank, start):
@@ -168,8 +232,8 @@ def mixed(nccl, rank, start):
 
 def stalled_rounds(nccl, rank, start):
     """No round ends until the job has made all its calls."""
-    done, run_round = threading.Event(), group.run_round
-    group.run_round = lambda *args: done.wait() and run_round(*args)
+    done, lead = threading.Event(), leader.Leader.lead
+    leader.Leader.lead = lambda *args, **keywords: done.wait() and lead(*args, **keywords)
     plain(nccl, rank, start)
     done.set()
 

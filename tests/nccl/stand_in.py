@@ -54,10 +54,13 @@ class StandIn:
         self.usual_seconds = 0.012
         self.asks_plugin = True
         self.capturing = False
+        self.free_nbytes = 10 << 30
+        self.completes = True
+        self.cuda_calls = 0
         self.choices = []
         """What NCCL would have run, for every call."""
         self._opening_event = None
-        self._communicators, self._works, self._connected = {}, {}, set()
+        self._communicators, self._finishes, self._connected = {}, {}, set()
 
     def install(self):
         stock_of = torch_api.stock_of
@@ -66,20 +69,23 @@ class StandIn:
         gpu.capturing = self._begin_call
         gpu.record_event = self._record_event
         gpu.prepare_reader = lambda device: None
-        gpu.work_seconds = self._work_seconds
+        gpu.is_completed = self._is_completed
+        gpu.free_nbytes = lambda device: self.free_nbytes
 
     def _begin_call(self, device):
         """The engine asks about capture first, so an event from here on belongs to the call."""
         self._opening_event = None
+        self.cuda_calls += 1
         return self.capturing
 
     def _record_event(self, device):
         self._opening_event = Event(self.stream)
+        self.cuda_calls += 1
         return self._opening_event
 
-    def _work_seconds(self, boxed):
-        _, start, finish = self._works[id(boxed)]
-        return finish - start if time.perf_counter() >= finish else None
+    def _is_completed(self, boxed):
+        self.cuda_calls += 1
+        return self.completes and time.perf_counter() >= self._finishes[id(boxed)]
 
     def _choose(self, group, collective, nbytes):
         if os.environ.get("NCCL_TUNER_PLUGIN") != str(LIBRARY.resolve()) or not self.asks_plugin:
@@ -117,10 +123,11 @@ class StandIn:
             # The stream reaches the call only now, so that a busy machine does not change an arm's time.
             opening = self._opening_event or Event(self.stream)
             opening.record(self.stream)
+            self._opening_event = None
             self.stream.free_at += self.seconds.get(choice, self.usual_seconds)
             self.stream.free_at += 0 if pair in self._connected else CONNECT_SECONDS
             self._connected.add(pair)
-            self._works[id(result[1])] = result[1], opening.time, self.stream.free_at
+            self._finishes[id(result[1])] = self.stream.free_at
             return result
 
         return call

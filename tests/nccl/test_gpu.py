@@ -11,7 +11,7 @@ from tests.nccl import gpu_jobs
 from tests.nccl.gpu_jobs import launch, logged_choices
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-TUNE = "--mode=tune"
+TUNE, OBSERVE = "--mode=tune", "--mode=observe"
 PIN = "--arm=tree/simple/1"
 PINNED = ("tree/simple", 1)
 
@@ -21,9 +21,14 @@ def learned(folder):
     return max(group.learned, key=lambda each: each.size)
 
 
-def test_by_default_calls_are_timed_and_left_alone(tmp_path):
-    _, printed = launch(tmp_path, gpu_jobs.sums, "--profile=profile.json")
+def test_by_default_calls_are_only_counted(tmp_path):
+    _, printed = launch(tmp_path, gpu_jobs.sums)
     assert printed.count("--mode tune") == 1
+    assert "600 calls: stock, not timed" in printed
+
+
+def test_observed_calls_are_timed_and_left_alone(tmp_path):
+    _, printed = launch(tmp_path, gpu_jobs.sums, OBSERVE, "--profile=profile.json")
     assert "not timed" not in printed
     assert list(learned(tmp_path).estimates) == ["stock"]
     assert len(set(logged_choices(tmp_path))) == 1
@@ -54,7 +59,7 @@ def test_ddp_trains_while_arms_are_tried(tmp_path, size):
 
 def test_a_job_started_on_a_bad_arm_leaves_it(tmp_path):
     """LL sends two bytes for each byte of a message, and here has one channel for 4 MiB."""
-    launch(tmp_path, gpu_jobs.sums, "--profile=profile.json")
+    launch(tmp_path, gpu_jobs.sums, OBSERVE, "--profile=profile.json")
     (group,), entry = load_profile(tmp_path / "profile.json").groups, learned(tmp_path)
     lie = replace(
         entry, best="ring/ll/1", estimates=entry.estimates | {"ring/ll/1": 2 * entry.estimates["stock"]}
@@ -73,8 +78,8 @@ def test_a_group_with_both_backends(tmp_path):
     assert logged_choices(tmp_path)[1:] == [PINNED] * 99
 
 
-@pytest.mark.parametrize("flags", [(), (TUNE,)])
+@pytest.mark.parametrize("flags", [(), (OBSERVE,), (TUNE,)])
 def test_graph_capture_and_coalescing_are_unharmed(tmp_path, flags):
     _, printed = launch(tmp_path, gpu_jobs.graph_and_coalescing, *flags)
-    assert "not timed" not in printed
-    assert ("a CUDA graph" in printed) == bool(flags)
+    assert "counted but not timed" not in printed
+    assert ("a CUDA graph" in printed) == (TUNE in flags)

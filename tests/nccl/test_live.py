@@ -29,9 +29,15 @@ def commonest(choices):
     return Counter(choices).most_common(1)[0][0]
 
 
-def test_by_default_it_only_observes_and_says_so_once(tmp_path):
-    ranks = launch(tmp_path, jobs.plain)
+def test_by_default_it_only_counts_and_says_so_once(tmp_path):
+    ranks = launch(tmp_path, jobs.untouched)
     assert [rank.printed.count("--mode tune") for rank in ranks] == [1, 0, 0]
+    assert [rank.value for rank in ranks] == [[0, ["_register_backend", "abort", "shutdown"]]] * 3
+    assert (counted(ranks[0]), durations(ranks[0])) == (80, [])
+
+
+def test_observing_times_calls_and_loads_no_plugin(tmp_path):
+    ranks = launch(tmp_path, jobs.plain, mode="observe")
     assert [rank.value for rank in ranks] == [None] * 3
     assert [(event["backend"], event["mode"]) for event in events(ranks[0], "Started")] == [
         ("nccl", "observe")
@@ -64,6 +70,7 @@ def test_a_profile_starts_a_job_on_its_arm_and_a_bad_one_is_left(tmp_path):
     [
         (jobs.one_without_plugin, "on rank 1, the NCCL plugin was not built"),
         (jobs.one_with_another_tuner, "on rank 1, NCCL_TUNER_PLUGIN is already set to theirs"),
+        (jobs.one_with_a_cta_policy, "on rank 1, its options set a CTA policy"),
         (jobs.one_never_asked, "on rank 1, NCCL does not consult the plugin"),
         (jobs.one_without_tree, "offers tree/simple to only some ranks"),
     ],
@@ -76,9 +83,30 @@ def test_one_rank_that_cannot_follow_means_that_nobody_tunes(tmp_path, job, reas
     assert durations(ranks[0])
 
 
-def test_an_arm_that_one_rank_lacks_is_never_tried(tmp_path):
-    ranks = launch(tmp_path, jobs.one_without_tree, mode="tune")
+@pytest.mark.parametrize("job", [jobs.one_without_tree, jobs.one_short_of_memory])
+def test_an_arm_that_one_rank_lacks_or_has_no_room_for_is_never_tried(tmp_path, job):
+    ranks = launch(tmp_path, job, mode="tune")
     assert set(ranks[0].choices) == {STOCK_CHOICE, "ring/simple"}
+
+
+def test_an_arm_that_did_not_run_gets_no_credit(tmp_path):
+    first = launch(tmp_path, jobs.tree_withdrawn, mode="tune")[0]
+    looks = [event for event in events(first, "Measured") if event["arm"] == "tree/simple"]
+    assert looks and not any(event["durations"] for event in looks)
+
+
+def test_timing_keeps_no_output_alive(tmp_path):
+    assert [rank.value for rank in launch(tmp_path, jobs.passing_outputs, mode="observe")] == [0] * 3
+
+
+def test_works_that_never_complete_do_not_stop_the_tuning(tmp_path):
+    assert "tree/simple" in launch(tmp_path, jobs.works_never_complete, mode="tune")[0].choices
+
+
+def test_no_call_waits_for_a_peers_gpu(tmp_path):
+    first, *others = launch(tmp_path, jobs.one_gpu_behind, mode="tune")
+    assert all(rank.choices == first.choices for rank in others)
+    assert counted(first) == 160 and set(first.choices[100:]) != {STOCK_CHOICE}
 
 
 def test_a_capture_is_not_counted_and_ends_the_tuning(tmp_path):
@@ -101,7 +129,7 @@ def test_observing_never_waits_for_a_round_and_counts_the_calls_later(tmp_path):
 
 
 def test_observing_survives_a_rank_that_is_not_enabled(tmp_path):
-    assert "rank 1 did not enable dynamiccl" in launch(tmp_path, jobs.one_not_enabled)[0].printed
+    assert "rank 1 did not join" in launch(tmp_path, jobs.one_not_enabled)[0].printed
 
 
 def test_a_fault_in_timing_leaves_the_job_on_stock(tmp_path):

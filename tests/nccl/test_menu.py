@@ -5,6 +5,7 @@ MIB = 1 << 20
 
 def menu_of(costs, size=MIB):
     menu = Menu()
+    menu.has_room = True
     menu.costs["all_reduce", size] = costs
     return menu
 

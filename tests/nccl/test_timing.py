@@ -36,7 +36,7 @@ def test_a_call_is_placed_where_the_gpu_ran_it_and_not_where_it_was_made(stream,
 
 def test_a_cancelled_reader_gives_up_on_a_gpu_that_hangs(stream):
     stream.free_at, answers = float("inf"), iter([False, False, True])
-    assert Reader(lambda: next(answers)).read(Timing(DEVICE, Mark(DEVICE))) is None
+    assert Reader(lambda: next(answers)).read(Timing(DEVICE, Mark(DEVICE), Mark(DEVICE))) is None
 
 
 def test_a_group_is_open_between_torchs_two_calls_unless_one_fails(monkeypatch):

@@ -10,6 +10,13 @@ from pathlib import Path
 from typing import Any
 
 
+def _enable() -> None:
+    try:
+        import_module("dynamiccl").enable()
+    except Exception as error:  # it would come out of the script's `import torch`
+        print(f"dynamiccl: running on stock, because of {type(error).__name__}: {error}", file=sys.stderr)
+
+
 class _AfterTorch:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != "torch":
@@ -28,7 +35,7 @@ class _AfterTorch:
                 execute(module)
                 # The job may start other Pythons, with environments of their own.
                 if find_spec("dynamiccl"):
-                    import_module("dynamiccl.runtime").enable()
+                    _enable()
 
             spec.loader.exec_module = execute_then_enable  # type: ignore[method-assign]
         return spec

@@ -52,7 +52,11 @@ def unpack(flat: memoryview, tensors: Sequence[Tensor]) -> None:
 def write(tensor: Tensor, values: Tensor) -> None:
     """Works on tensors that need gradients or were made for inference, whatever this thread's mode."""
     with torch.inference_mode():
-        tensor.data.copy_(values)
+        tensor = tensor.data
+        for dim, stride in enumerate(tensor.stride()):
+            if not stride and tensor.shape[dim]:  # expanded, so all along it are one element
+                tensor, values = tensor.narrow(dim, 0, 1), values.narrow(dim, 0, 1)
+        tensor.copy_(values)
 
 
 def _pieces(tensors: Sequence[Tensor], flat: memoryview) -> list[tuple[Tensor, memoryview]]:

@@ -4,9 +4,11 @@ An asynchronous call never waits for a decision, because under stock it would no
 *held* instead, and so is every call behind it, since Gloo matches calls by their order.
 """
 
+import math
 import threading
-from collections.abc import Callable
+from collections import deque
 from functools import partial
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -15,203 +17,345 @@ import torch.distributed as dist
 
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime import torch_api
-from dynamiccl.runtime.gloo.buffers import write
-from dynamiccl.runtime.gloo.call import Call
+from dynamiccl.runtime.gloo import monitored_barrier
+from dynamiccl.runtime.gloo.call import Call, is_plain
+from dynamiccl.runtime.gloo.executor import Task
 from dynamiccl.runtime.gloo.network import Network
 from dynamiccl.runtime.gloo.outcome import Outcome
-from dynamiccl.runtime.group import Group
+from dynamiccl.runtime.gloo.plan_run import PlanRun, announce_loss
+from dynamiccl.runtime.group import PATIENCE_SECONDS, Group
 from dynamiccl.runtime.job import Job
-from dynamiccl.runtime.lanes import Lane
-from dynamiccl.runtime.meeting import Members
-from dynamiccl.runtime.operators import Operator, device_type_of
+from dynamiccl.runtime.lanes import Function, Lane
+from dynamiccl.runtime.loop import TICK_SECONDS
+from dynamiccl.runtime.messages import impossible
+from dynamiccl.runtime.operators import Operator
+from dynamiccl.runtime.rendezvous import JOIN_SECONDS, Directory, Members
+from dynamiccl.runtime.sockets import CLOSED, MISMATCH, PeerError
 from dynamiccl.runtime.torch_api import Boxed
+from dynamiccl.runtime.watchdog import Wait
 
-# Up to this size, handing a synchronous call to another thread would be a good part of its time.
-INLINE_NBYTES = 4 << 20
+GLOO_THREADS = 2
+"""Stock starts this many of a group's calls at a time, and a call's timeout runs from its start."""
+UNTUNED = 0
+"""The signature of any call that is not tuned."""
 
 
 class GlooEngine(Group):
-    def __init__(self, job: Job, members: Members, store: dist.Store, backend: Any) -> None:
-        self._network = Network(job, members, partial(torch_api.timeout_seconds, backend))
-        super().__init__(job, members, store, backend, self._network)
+    holds_calls = True
+
+    def __init__(self, job: Job, members: Members, directory: Directory, backend: Any) -> None:
+        super().__init__(job, members, directory, backend, Network(job, members))
         self._size = members.size
-        self._plans, self._watches = Lane(job.pool), Lane(job.pool)
-        self._held = 0
+        self._pinned = job.options_for(members.backend).arm not in (None, STOCK)
+        self._held: deque[Call] = deque()
+        self._plans: deque[Call] = deque()
+        self._unfinished: set[Outcome] = set()
+        """Those of our Works whose callbacks have yet to end."""
+        self._watched: set[torch_api.Completion] = set()
+        self._watches = Lane(job.pool, urgent=True)
+        self._progress = 0.0
+        """When a call last ended, or a decision came."""
+        self._releasing = self._disconnected = False
+        self._out_of_order = False
+        """A call has failed here that peers may have given to Gloo, so no later one can be matched."""
+
+    @property
+    def made(self) -> int:
+        return self.history.count + len(self._held)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._held or self._plans or self._watched or self._unfinished)
+
+    @property
+    def blocks_a_caller(self) -> bool:
+        with self.lock:
+            return not all(call.is_async for call in (*self._plans, *self._held))
+
+    def patience_seconds(self) -> float:
+        if self.epochs.started:
+            return math.inf
+        # A pinned arm must start at the same call in every run, or the results' bits would differ. But a peer
+        # that cannot join has gone on to stock, and its timeout is running.
+        if self._pinned and self.member and self.member.window:
+            return min(JOIN_SECONDS, self.timeout_seconds() / 2)
+        if self._pinned:
+            return math.inf
+        return PATIENCE_SECONDS if self.job.patient else 0.0
 
     def coasts(self, operator: Operator, args: tuple) -> bool:
-        if not self.epochs.coasting or not (message := operator.read(self._size, *args)):
-            return False
-        for tensor in (
-            message.inputs if message.inputs is message.outputs else (*message.inputs, *message.outputs)
+        if (
+            not self.epochs.coasting
+            or not (message := operator.read(self._size, *args))
+            or not is_plain(message)
         ):
-            if not (tensor.is_cpu and tensor.is_contiguous()):
-                return False
+            return False
         with self.lock:
-            if self._held or self.failure or not self.epochs.coasting:
+            if self._held or self._out_of_order or self.retired or not self.epochs.coasting:
                 return False
+            self.history.add(message.signature)
             self.epochs.place(message.collective, message.nbytes)
         return True
 
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
-        message = operator.read(self._size, *args)
-        if message and not message.inputs[0].is_cpu:
-            message = None
-        call = Call(operator, keys, args, message)
-        is_async = operator.is_async(args)
+        call = Call(self._size, operator, keys, args)
         with self.lock:
-            behind = self._held or (operator.is_barrier and (self._plans.busy or self._watches.busy))
-            placed = not behind and (message is None or self.ready())
-            if placed:
-                self._place(call)
-                if call.arm != STOCK and is_async:
-                    return self._in_background(self._run_plan, call)
-            elif is_async and device_type_of(args) == "cpu":
-                # A CUDA call belongs to its thread's stream, so another thread cannot make it.
-                self._held += 1
-                modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-                return self._in_background(partial(self._release, *modes), call)
-        if behind:
-            self.drain(threading.TIMEOUT_MAX)
-        if not placed:
-            self._await_arm(call)
+            if self.retired:
+                call.message = None
+            if operator.is_barrier and self._unfinished:
+                call.earlier = list(self._unfinished)
+            held = bool(self._held) or not self._may_start(call)
+            if held and not call.message and impossible(self._size, operator.name, args):
+                return operator.work(keys, args)
+            if held and call.can_be_held:
+                call.modes = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+                self._detach(call)
+                self._held.append(call)
+                self.wake()
+                return call.work
+            if held:
+                self._held.append(call)
+                self.wake()
+                self.changed.wait_for(lambda: self._held[0] is call and self._may_start(call))
+            self._place(call)
+        try:
+            work = self._issue(call)
+        finally:
+            if held:
+                self._next_held()
+        return work if call.can_be_held else self._wait(call, work)
 
-        if call.arm == STOCK:
-            return self._start_stock(call, is_async)
-        assert message is not None
-        inline = message.nbytes <= INLINE_NBYTES and not torch_api.is_profiling()
-        if inline and self._plans.claim():
-            try:
-                self._execute(call)
-            finally:
-                self._plans.release()
-        else:
-            self._in_background(self._run_plan, call, is_async=False)
-        return torch_api.finished_work(call.result(self._size))
+    def waits(self) -> list[Wait]:
+        """The calls whose timeouts would be running under stock."""
+        if not (self._plans or self._held):
+            return []
+        run = self._plans[0].run if self._plans else None
+        progress = max(self._progress, run.moved if run else 0.0)
+        stuck = run or (self._held[0].message and not self.ready())
+        pending = [(call.index, call) for call in islice(self._plans, GLOO_THREADS)]
+        pending += enumerate(self._held, self.history.count) if self._held else ()
+        waits = []
+        for position, (index, call) in enumerate(pending):
+            if call.operator.name == monitored_barrier.NAME:
+                if call is not self._held[0]:  # else it is in Gloo's hands
+                    waits.append(
+                        monitored_barrier.wait_of(call, index, self.members.rank, self.timeout_seconds())
+                    )
+            elif stuck and position < GLOO_THREADS and not call.operator.is_barrier:
+                seconds = call.operator.timeout_seconds(call.args) or self.timeout_seconds()
+                waits.append(Wait(index, max(call.arrival, progress), seconds, run.awaited if run else []))
+        return waits
 
-    def sever(self) -> None:
-        super().sever()
-        self._network.mesh.sever()
+    def disconnected_peers(self, peers: list[int]) -> list[int]:
+        return torch_api.disconnected_peers(
+            self.backend, [peer for peer in peers if peer != self.members.rank]
+        )
 
-    def drain(self, seconds: float) -> None:
-        self._plans.drain(seconds)
-        self._watches.drain(seconds)
+    def wake(self) -> None:
+        super().wake()
+        if self._held and not self._releasing and self._held[0].modes and self._may_start(self._held[0]):
+            self._releasing = True
+            self.job.pool.submit(self._release, urgent=True)
 
-    def abandon(self) -> None:
-        super().abandon()
-        self._network.mesh.close()
+    def deliver(self, decision: Any) -> None:
+        self._progress = perf_counter()
+        super().deliver(decision)
+
+    def abort(self, index: float, text: str, disconnect: bool) -> None:
+        super().abort(index, text, disconnect)
+        self._out_of_order |= disconnect
+        for call in self._plans:
+            if call.index >= self.failed_index and call.task:
+                call.executor.cancel(call.task, dist.DistBackendError(self.failure))
+        if disconnect and not self._disconnected and self.backend:
+            self._disconnected = True
+            torch_api.disconnect(self.backend)
+
+    def settle(self, patience_seconds: float) -> bool:
+        began = perf_counter()
+        with self.changed:
+            while self.busy:
+                run = self._plans[0].run if self._plans else None
+                if perf_counter() - max(began, self._progress, run.moved if run else 0.0) >= patience_seconds:
+                    return False
+                self.changed.wait(TICK_SECONDS)
+        return True
+
+    def close(self, wait: bool) -> None:
+        with self.lock:
+            for completion in list(self._watched):
+                completion.interrupt()
+        super().close(wait)
+
+    def _first_unfinished(self) -> int:
+        return self._plans[0].index if self._plans else self.history.count
+
+    def _may_start(self, call: Call) -> bool:
+        if call.earlier:
+            # Peers take a barrier to mean that our callbacks have run, but those may wait for a later call.
+            return len(self._held) > 1 or bool(self.failure) or all(each.done for each in call.earlier)
+        return call.message is None or self.ready()
+
+    def _detach(self, call: Call) -> None:
+        call.detach()
+        assert call.outcome is not None
+        self._unfinished.add(call.outcome)
+        if torch_api.is_profiling():
+            call.outcome.trace(call.trace)
 
     def _place(self, call: Call) -> None:
+        """Gives the call its place and its arm, and queues it if that is a plan."""
+        message, call.index = call.message, self.history.count
         # While coasting, every call counts, because `coasts` does not look at the reduction.
-        if call.message and (self.epochs.coasting or call.message.understood()):
-            call.arm, call.window, call.sample = self.place(call.message.collective, call.message.nbytes)
-            call.executor = self.epochs.context
-
-    def _await_arm(self, call: Call) -> None:
-        if call.message:
-            self.when_ready(partial(self._place, call), self._timeout_of(call))
-
-    def _timeout_of(self, call: Call) -> float:
-        return call.operator.timeout_seconds(call.args) or self.timeout_seconds()
-
-    def _in_background(
-        self, task: Callable[[Call, Outcome], Any], call: Call, is_async: bool = True
-    ) -> Boxed:
-        """Runs the task after the plans that are queued. Only an asynchronous call gets a Work."""
-        outcome, trace = Outcome(), call.trace if torch_api.is_profiling() else None
-        work = outcome.as_work(trace) if is_async or trace else None
-        self._plans.submit(partial(task, call, outcome))
-        if not is_async:
-            outcome.wait()
-        return work
-
-    def _release(
-        self, inference: bool, grad: bool, call: Call, outcome: Outcome
-    ) -> Callable[[], None] | None:
-        """A held call's turn has come. Stock must start it in the autograd modes of its caller's thread."""
+        tuned = message and (call.understood() or self.epochs.coasting)
+        self.history.add(message.signature if message and tuned else UNTUNED)
+        failed_before = any(each.failure for each in call.earlier)
         try:
-            self._await_arm(call)
-            if call.arm == STOCK:
-                with torch.inference_mode(inference), torch.set_grad_enabled(grad):
-                    self._watches.submit(partial(self._watch, call, *self._issue(call), outcome))
-                return None
-        except Exception as error:
-            return partial(outcome.finish, None, error)
-        finally:
-            with self.lock:
-                self._held -= 1
-        return self._run_plan(call, outcome)
-
-    def _run_plan(self, call: Call, outcome: Outcome) -> Callable[[], None]:
-        try:
-            self._execute(call)
-        except Exception as error:
-            return partial(outcome.finish, None, error)
-        return partial(outcome.finish, call.result(self._size), None)
-
-    def _execute(self, call: Call) -> None:
-        assert call.executor and call.message and call.window
-        start = perf_counter()
-        try:
-            if self.failure:
+            if self._out_of_order or failed_before:
                 raise dist.DistBackendError(self.failure)
-            call.executor.run(call.arm, call.message, self._timeout_of(call))
-        except Exception as error:
-            raise self.fail(error) from error
-        except BaseException as interrupt:
-            self.fail(interrupt)
-            raise
-        self._record(call, start)
+            if message and tuned:
+                call.arm, call.window, call.sample = self.place(message.collective, message.nbytes)
+        except dist.DistBackendError as error:
+            call.error, self._out_of_order = error.with_traceback(None), True
+        if call.arm != STOCK and call.index >= self.failed_index:
+            call.error = dist.DistBackendError(self.failure)
+        if call.outcome is None and (call.error or call.arm != STOCK):
+            # The profiler would show a plan's arithmetic on this thread, and needs a future for its event.
+            if call.is_async or torch_api.is_profiling():
+                self._detach(call)
+            else:
+                call.outcome = Outcome()
+        # Gloo would write the output at our wait too, and not only at the job's.
+        watched = call.operator.writes_at_wait and message and (call.sample or not is_plain(message))
+        if watched and call.is_async and call.outcome is None:
+            self._detach(call)
+        if call.arm != STOCK and not call.error:
+            assert self.member and call.message
+            channel = self.member.channel
+            call.run = PlanRun(self.epochs.context, call.arm, call.message, channel, self.history.digest)
+            call.task = Task(channel, call.run.steps(call.owns_inputs), partial(self._end_plan, call))
+            self._plans.append(call)
+            call.executor = self.member.transport.executor
+            call.drives = call.executor.submit(call.task, can_drive=call.work is None)
 
-    def _record(self, call: Call, start: float) -> None:
-        if sample := call.sample:
-            sample.arrival, sample.start, sample.finish = call.arrival, start, perf_counter()
+    def _next_held(self) -> None:
+        with self.lock:
+            self._held.popleft()
+            self.wake()
+
+    def _release(self) -> None:
+        """Starts the held calls whose callers have gone on."""
+        while True:
+            with self.lock:
+                if not (self._held and (call := self._held[0]).modes and self._may_start(call)):
+                    self._releasing = False
+                    return
+                self._place(call)
+            try:
+                self._issue(call)
+            except Exception as error:
+                self.job.pool.submit(partial(self._finish, call, None, error.with_traceback(None)))
+            self._next_held()
+
+    def _issue(self, call: Call) -> Boxed:
+        """Starts a placed call, unless its plan is queued already. Returns the Work that the job gets."""
+        if call.error and call.modes:
+            raise call.error
+        if call.error:
+            self._finish(call, None, call.error)
+        if call.error or call.arm != STOCK:
+            return call.work
+        call.started = perf_counter()
+        try:
+            work = call.start_on_stock() if call.operator.returns_work else monitored_barrier.run(call)
+        except Exception:
+            with self.lock:
+                if call.window:
+                    self.ended(call.window)
+                elif not call.message and self.history.count == call.index + 1:
+                    self.history.undo()  # stock refused it, perhaps on this rank alone
+            raise
+        if not (call.outcome or call.sample or call.stand_ins or call.earlier):
+            return work
+        call.completion = torch_api.Completion(torch_api.unbox_work(work))
+        if not call.can_be_held:
+            call.outcome = Outcome()
+            return work if call.is_async else None
+        with self.lock:
+            if call.outcome is None and (call.stand_ins or call.earlier):
+                call.outcome = Outcome()
+                call.work = call.outcome.as_work()
+                self._unfinished.add(call.outcome)
+            self._watched.add(call.completion)
+        self._watches.submit(partial(self._watch, call))
+        return work if call.work is None else call.work
+
+    def _wait(self, call: Call, work: Boxed) -> Boxed:
+        if call.outcome is None:
+            return work
+        if call.drives:
+            call.executor.drive(call.task)
+        elif call.completion:
+            self._watch(call)()
+        if self.abandoned and not call.outcome.done:
+            threading.Event().wait()
+        call.outcome.wait()
+        return torch_api.finished_work(call.result() if call.message else ()) if work is None else work
+
+    def _end_plan(self, call: Call, error: BaseException | None) -> Function | None:
+        with self.lock:
+            self._plans.popleft()
+            assert call.run is not None
+            if error:
+                self._fail_plan(call, error)
+                error = dist.DistBackendError(self.failure) if isinstance(error, Exception) else error
+            call.started = call.run.started
+            self._record(call, error)
+            call.task = call.run = None
+        finish = partial(self._finish, call, None if error else call.result(), error)
+        return finish() if call.work is None else finish
+
+    def _fail_plan(self, call: Call, error: BaseException) -> None:
+        problem = error.problem if isinstance(error, PeerError) else None
+        if isinstance(error, PeerError) and problem == CLOSED and self.member:
+            channel, links = self.member.channel, self.epochs.context.links.values()
+            call.executor.submit(
+                Task(-channel, announce_loss(channel, links, error.peers[0]), lambda _: None)
+            )
+        self.fail(error, 0 if problem == MISMATCH else call.index, disconnect=problem == MISMATCH)
+
+    def _watch(self, call: Call) -> Function:
+        """Waits for a call on stock. An error there is stock's own, and fails nothing of ours."""
+        assert call.completion is not None
+        result = error = None
+        try:
+            result = call.completion.wait()
+            call.write_stand_ins()
+        except Exception as caught:
+            error = caught.with_traceback(None)
+        with self.lock:
+            self._watched.discard(call.completion)
+            self._record(call, error)
+        return partial(self._finish, call, call.result() if call.message else result, error)
+
+    def _record(self, call: Call, error: BaseException | None) -> None:
+        self._progress = perf_counter()
+        if (sample := call.sample) and not error:
+            sample.arrival, sample.start, sample.finish = call.arrival, call.started, self._progress
         if call.window:
             self.ended(call.window)
+        if self.retired:
+            self.wake()
 
-    def _start_stock(self, call: Call, is_async: bool) -> Boxed:
-        work, start = self._issue(call)
-        if not call.sample and not call.stand_ins:
-            return work
-        assert call.message is not None
-        outcome = Outcome()
-        if not is_async:
-            self._watch(call, work, start, outcome)()
-            outcome.wait()
-            return torch_api.finished_work(call.result(self._size))
-        # Gloo's reduce-scatter writes its output at every wait, so only one of us may wait for it.
-        own = call.stand_ins or call.message.collective == "reduce_scatter"
-        returned = outcome.as_work() if own else work
-        self._watches.submit(partial(self._watch, call, work, start, outcome))
-        return returned
-
-    def _issue(self, call: Call) -> tuple[Boxed, float]:
-        start = perf_counter()
-        try:
-            return call.start_on_stock(), start
-        except Exception:
-            if call.window:
-                self.ended(call.window)
-            raise
-
-    def _watch(self, call: Call, boxed: Boxed, start: float, outcome: Outcome) -> Callable[[], None]:
-        work = torch_api.unbox_work(boxed)
-        try:
-            with torch.inference_mode():
-                work.wait()
-            for view, copy in call.stand_ins:
-                write(view, copy)
-        except BaseException as error:
-            if call.window:
-                self.fail(error)
-            if not isinstance(error, Exception):
-                raise
-            return partial(outcome.finish, None, error)
-        self._record(call, start)
-        return partial(outcome.finish, call.result(self._size) if call.message else _value(work), None)
-
-
-def _value(work: dist.Work) -> Any:
-    try:
-        return work.get_future().value()
-    except RuntimeError:  # some of Gloo's calls have no future
-        return []
+    def _finish(self, call: Call, result: Any, error: BaseException | None) -> None:
+        if not (outcome := call.outcome):
+            return
+        for earlier in () if error or self.abandoned else call.earlier:
+            earlier.join()
+            error = error or earlier.failure
+        if not self.abandoned:
+            outcome.finish(result, error)
+        if call.work is not None:
+            with self.lock:
+                self._unfinished.discard(outcome)
+                self.wake()

@@ -1,135 +1,129 @@
-"""The one executor: runs any plan for any message, moving whichever chunk can move."""
+"""The one executor: advances the plans and probes of all of a process's groups, and alone uses the links.
+
+Each group's tasks run in order, and different groups' side by side. One thread at a time does the work:
+a caller that would only wait anyway, or else one of the pool's.
+"""
 
 import select
-from dataclasses import replace
-from functools import lru_cache
-from zlib import crc32
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
 
 import numpy as np
 
-from dynamiccl.plans import Planner
-from dynamiccl.plans.program import Program, compile_program
-from dynamiccl.runtime.gloo.buffers import Arithmetic, arithmetic, bytes_of, is_flat, pack, scratch, unpack
-from dynamiccl.runtime.gloo.links import TAG_NBYTES, Link
-from dynamiccl.runtime.gloo.mesh import Mesh
-from dynamiccl.runtime.messages import Message
-from dynamiccl.runtime.sockets import PeerError
+from dynamiccl.runtime.gloo.links import Link, Traffic
+from dynamiccl.runtime.lanes import Function, Pool
+from dynamiccl.runtime.loop import Alarm
 
-CACHED_PROGRAMS = 128
+POLL_SECONDS = 0.25
+
+Steps = Generator[dict[Link, int], None, None]
+"""Whenever it can get no further, it yields the links that it waits for, each with its poll events."""
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    channel: int
+    steps: Steps
+    end: Callable[[BaseException | None], Function | None]
+    """Gets the error, if any, and must not wait. What it returns may, as users' callbacks do."""
+    cancelled: BaseException | None = None
 
 
 class Executor:
-    def __init__(self, planner: Planner, mesh: Mesh) -> None:
-        self.topology, self._mesh, self._size = planner.topology, mesh, planner.topology.size
+    def __init__(self, pool: Pool) -> None:
+        self.traffic = Traffic()
+        self._pool, self._alarm = pool, Alarm()
+        self._changed = threading.Condition()
+        self._queues: dict[int, deque[Task]] = {}
+        self._driven = False
 
-        @lru_cache(CACHED_PROGRAMS)
-        def prepared(
-            arm: str, collective: str, root: int, nbytes: int, itemsize: int
-        ) -> tuple[Program, bytes]:
-            plan = planner.plan(arm, collective, root)
-            plan = replace(plan, chunk_nbytes=min(plan.chunk_nbytes, mesh.chunk_nbytes))
-            tag = crc32(f"{arm} {collective} {root} {itemsize}".encode()) << 32 ^ nbytes
-            return compile_program(plan, mesh.rank, nbytes // itemsize, itemsize), tag.to_bytes(TAG_NBYTES)
+    def submit(self, task: Task, can_drive: bool = False) -> bool:
+        """Returns whether the caller must now `drive`, which it never must without `can_drive`."""
+        with self._changed:
+            (queue := self._queues.setdefault(task.channel, deque())).append(task)
+            driven, self._driven = self._driven, True
+            if driven and len(queue) == 1:
+                self._alarm.ring()
+        if not (driven or can_drive):
+            self._pool.submit(self.drive, urgent=True)
+        return can_drive and not driven
 
-        self._prepared = prepared
+    def cancel(self, task: Task, error: BaseException) -> None:
+        """The task ends with this error, once those before it have ended."""
+        task.cancelled = task.cancelled or error
+        self._alarm.ring()
 
-    def run(self, arm: str, message: Message, timeout_seconds: float) -> None:
-        collective, inputs, outputs, nbytes = (
-            message.collective,
-            message.inputs,
-            message.outputs,
-            message.nbytes,
-        )
-        dtype, rank = inputs[0].dtype, self._mesh.rank
-        program, tag = self._prepared(arm, collective, message.root, nbytes, dtype.itemsize)
-        math = arithmetic(dtype, message.op) if message.op else None
-        shard = slice(nbytes // self._size * rank, nbytes // self._size * (rank + 1))
+    def drive(self, own: Task | None = None) -> None:
+        """Until the caller's own task has ended or, for a thread of the pool, until none is left."""
+        while True:
+            ended = self._advance(own)
+            afterwards = [function for task, error in ended.items() if (function := task.end(error))]
+            with self._changed:
+                for task in ended:
+                    self._queues[task.channel].popleft()
+                    if not self._queues[task.channel]:
+                        del self._queues[task.channel]
+                if not (more := bool(self._queues)):
+                    self._driven = False
+                    self._changed.notify_all()
+            here = afterwards.pop() if afterwards and not (own or more) else None
+            for function in afterwards:
+                self._pool.submit(function, urgent=True)
+            if not more:
+                return here() if here else None
+            if own in ended:
+                return self._pool.submit(self.drive, urgent=True)
+            del ended, afterwards, task  # they hold tensors
 
-        if collective == "all_gather":
-            in_place = is_flat(outputs)
-            source = target = bytes_of(outputs[0]) if in_place else scratch(nbytes)
-            pack(inputs, source[shard])
-        else:
-            in_place = is_flat(inputs)
-            source = target = bytes_of(inputs[0]) if in_place else pack(inputs, scratch(nbytes))
-            if collective == "reduce_scatter" or (collective == "reduce" and rank != message.root):
-                # The input must survive, so partial sums go elsewhere.
-                target = scratch(nbytes) if in_place else source
-                in_place, outputs = False, outputs if collective == "reduce_scatter" else ()
+    def close(self) -> None:
+        """Call it when no group has a task left. Afterwards the links are free to be closed."""
+        with self._changed:
+            for queue in self._queues.values():
+                for task in queue:
+                    self.cancel(task, InterruptedError())
+            self._changed.wait_for(lambda: not self._driven, 4 * POLL_SECONDS)
+        self._alarm.close()
+
+    def _advance(self, own: Task | None) -> dict[Task, BaseException | None]:
+        """Returns as soon as some tasks have ended, with the error of each."""
+        ended: dict[Task, BaseException | None] = {}
         with np.errstate(all="ignore"):  # inf and NaN are results, as they are under stock
-            self._move(program, tag, source, target, math, timeout_seconds)
-        if not in_place:
-            unpack(target[shard] if collective == "reduce_scatter" else target, outputs)
+            while True:
+                with self._changed:
+                    tasks = [queue[0] for queue in self._queues.values()]
+                activity = self.traffic.activity
+                masks: dict[Link, int] = {}
+                for task in tasks:
+                    try:
+                        waits = task.steps.throw(task.cancelled) if task.cancelled else next(task.steps)
+                    except StopIteration:
+                        ended[task] = None
+                    except BaseException as error:
+                        ended[task] = error.with_traceback(None)
+                    else:
+                        for link, mask in waits.items():
+                            masks[link] = masks.get(link, 0) | mask
+                if ended:
+                    return ended
+                try:
+                    # One task's reading may have brought what another waits for.
+                    if len(tasks) == 1 or activity == self.traffic.activity:
+                        self._poll(masks, alone=len(tasks) == 1)
+                except BaseException as error:  # such as a signal handler's
+                    for task in [own] if own else tasks:
+                        task.cancelled = error
 
-    def _move(
-        self,
-        program: Program,
-        tag: bytes,
-        source: memoryview,
-        target: memoryview,
-        math: Arithmetic | None,
-        timeout_seconds: float,
-    ) -> None:
-        links = self._mesh.links
-        # Each queue is reversed, so that its next transfer is its last.
-        sending = [(links[peer], transfers[::-1]) for peer, transfers in program.sends.items()]
-        receiving = [(links[peer], transfers[::-1]) for peer, transfers in program.receipts.items()]
-        for link, _ in sending + receiving:
-            link.begin(tag)
-        turns = [0] * program.chunks
-        left = program.transfers
-        while left:
-            before = left
-            for link, queue in sending:
-                if queue and link.can_send:
-                    start, stop, chunk, turn, _, _ = transfer = queue[-1]
-                    if turns[chunk] >= turn and link.send(transfer, (target if turn else source)[start:stop]):
-                        queue.pop()
-                        left -= 1
-            for link, queue in receiving:
-                if queue and link.can_receive:
-                    start, stop, chunk, turn, combine, final = queue[-1]
-                    if turns[chunk] != turn:
-                        continue
-                    place = target[start:stop]
-                    if (data := link.receive(stop - start, None if combine else place)) is None:
-                        continue
-                    if combine:
-                        assert math is not None
-                        out = math.typed(place)
-                        own = out if turn or source is target else math.typed(source[start:stop])
-                        math.combine(own, math.typed(data), out=out)
-                        if final and math.divide:
-                            math.divide(out, self._size, out=out)
-                    link.release()
-                    turns[chunk] += 1
-                    queue.pop()
-                    left -= 1
-            if left == before:
-                _wait(
-                    [link for link, queue in sending if queue and turns[queue[-1].chunk] >= queue[-1].turn],
-                    [link for link, queue in receiving if queue and turns[queue[-1].chunk] == queue[-1].turn],
-                    timeout_seconds,
-                )
-
-
-def _wait(sending: list[Link], receiving: list[Link], timeout_seconds: float) -> None:
-    """Until one of these links can go on."""
-    masks: dict[Link, int] = {}
-    for link in sending:
-        if link.can_send:  # it heard so while it was receiving
-            return
-        masks[link] = link.send_event
-    for link in receiving:
-        if link.can_receive:
-            return
-        masks[link] = masks.get(link, 0) | select.POLLIN
-    poller = select.poll()
-    for link, mask in masks.items():
-        poller.register(link.descriptor, mask)
-    if not (events := dict(poller.poll(min(1000 * timeout_seconds, 2**31 - 1)))):
-        peers = [link.peer for link in masks]
-        raise PeerError(peers, f"did not answer within {timeout_seconds:g} s: timed out")
-    for link in masks:
-        if link.descriptor in events:
-            link.wake(events[link.descriptor])
+    def _poll(self, masks: dict[Link, int], alone: bool) -> None:
+        poller = select.poll()
+        poller.register(alarm := self._alarm.reader.fileno(), select.POLLIN)
+        for link, mask in masks.items():
+            link.before_poll(alone)
+            poller.register(link.descriptor, mask)
+        events = dict(poller.poll(1000 * POLL_SECONDS))
+        if alarm in events:
+            self._alarm.clear()
+        for link in masks:
+            if link.descriptor in events:
+                link.wake(events[link.descriptor])

@@ -4,71 +4,75 @@ import math
 import select
 import socket
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 
-from dynamiccl.runtime.control import CLOSED
-from dynamiccl.runtime.gloo.links import SocketLink
-from dynamiccl.runtime.sockets import PeerError
+from dynamiccl.runtime.gloo.executor import Steps
+from dynamiccl.runtime.gloo.links import LARGEST_CHUNK_NBYTES, SocketLink, Stream
 
-_FILLER = bytes(256 << 10)
-END = b"\1"
 MOST_READINGS = 48
 UNSENT_NBYTES = 128 << 10
+# A chunk that has begun must be finished, so each is small beside what the link has carried so far.
+SMALLEST_CHUNK_NBYTES, CHUNK_SHARE = 16 << 10, 1 / 16
 
 Readings = list[tuple[float, int]]
 """Times on this rank's clock, and the bytes that had come by each."""
 
 
-class _Flow:
-    def __init__(self, link: SocketLink, seconds: float) -> None:
-        self.link, self._seconds = link, seconds
+class Flow:
+    """An empty chunk ends it."""
+
+    def __init__(self, link: SocketLink, stream: Stream, seconds: float) -> None:
+        self.link, self.stream, self._seconds = link, stream, seconds
         self.sending = self.receiving = True
-        self.readings: Readings = []
-        self._nbytes = 0
+        self._readings: Readings = []
+        self._sent_nbytes = self._received_nbytes = 0
+        self._chunk_nbytes = SMALLEST_CHUNK_NBYTES
         self._stop = math.inf
 
-    def advance(self, event: int, sink: bytearray) -> None:
-        connection = self.link.connection
-        if self.receiving and event != select.POLLOUT:
-            if not (count := connection.recv_into(sink)):
-                raise ConnectionError
-            self._nbytes += count
-            self.readings.append((now := time.perf_counter(), self._nbytes))
-            self.receiving = sink[count - 1] != END[0]
-            # From the peer's first bytes, because it may have started late.
-            self._stop = min(self._stop, now + self._seconds)
-        if self.sending and event != select.POLLIN:
-            over = time.perf_counter() > self._stop
-            connection.send(END if over else _FILLER, socket.MSG_NOSIGNAL)
-            self.sending = not over
+    @property
+    def readings(self) -> Readings:
+        readings = self._readings
+        return [*readings[: -1 : 1 + len(readings) // MOST_READINGS], readings[-1]]
+
+    def advance(self, filler: memoryview) -> bool:
+        """Returns whether a chunk came or went."""
+        link, moved = self.link, False
+        if self.receiving:
+            before = link.received_nbytes
+            chunk = link.receive(self.stream, len(filler), None)
+            if (count := link.received_nbytes - before) or chunk is not None:
+                self._received_nbytes += count
+                self._readings.append((now := time.perf_counter(), self._received_nbytes))
+                # From the peer's first bytes, because it may have started late.
+                self._stop = min(self._stop, now + self._seconds)
+            if chunk is not None:
+                self.receiving, moved = len(chunk) > 0, True
+        if self.sending and link.can_send and link.send(self.stream, filler[: self._chunk_nbytes]):
+            self.sending, moved = self._chunk_nbytes > 0, True
+            self._sent_nbytes += self._chunk_nbytes
+            wanted = min(max(SMALLEST_CHUNK_NBYTES, int(CHUNK_SHARE * self._sent_nbytes)), len(filler))
+            self._chunk_nbytes = wanted if time.perf_counter() < self._stop else 0
+        return moved
 
 
-def flood(links: list[SocketLink], seconds: float, timeout_seconds: float) -> list[Readings]:
-    flows = {link.descriptor: _Flow(link, seconds) for link in links}
-    poller, sink = select.poll(), bytearray(2 << 20)
-    for link in links:
-        link.wake_at(1)
-        # Or a slow link would take long to drain what the kernel had accepted.
-        link.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_NBYTES)
-        poller.register(link.descriptor, select.POLLIN | select.POLLOUT)
-    while busy := [flow.link.peer for flow in flows.values() if flow.sending or flow.receiving]:
-        if not (events := poller.poll(min(1000 * timeout_seconds, 2**31 - 1))):
-            raise PeerError(busy, f"did not answer a probe within {timeout_seconds:g} s: timed out")
-        for descriptor, event in events:
-            flow = flows[descriptor]
-            try:
-                flow.advance(event, sink)
-            except BlockingIOError:
-                pass
-            except OSError:
-                raise PeerError([flow.link.peer], CLOSED) from None
-            if mask := flow.sending * select.POLLOUT | flow.receiving * select.POLLIN:
-                poller.modify(descriptor, mask)
+def flood(flows: Sequence[Flow]) -> Steps:
+    filler = memoryview(bytes(LARGEST_CHUNK_NBYTES))
+    try:
+        for flow in flows:
+            flow.link.wake()
+            # Or a slow link would take long to drain what the kernel had accepted.
+            flow.link.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_NBYTES)
+        while busy := [flow for flow in flows if flow.sending or flow.receiving]:
+            if sum(flow.advance(filler) for flow in busy):
+                for flow in busy:  # or one that never has to wait would keep the others from being polled
+                    flow.link.wake()
             else:
-                poller.unregister(descriptor)
-    for link in links:
-        link.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)
-    return [_thinned(flow.readings) for flow in flows.values()]
-
-
-def _thinned(readings: Readings) -> Readings:
-    return [*readings[: -1 : 1 + len(readings) // MOST_READINGS], readings[-1]]
+                yield {
+                    flow.link: flow.sending * select.POLLOUT | flow.receiving * select.POLLIN for flow in busy
+                }
+    finally:
+        for flow in flows:
+            flow.link.forget(flow.stream)
+            with suppress(OSError):
+                flow.link.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)

@@ -1,83 +1,110 @@
-"""A link from this rank to every other."""
+"""A process's links to its peers: one for each, made when a probe or a plan first needs it."""
 
-import os
-import secrets
+import select
 import socket
-from collections import Counter
-from contextlib import suppress
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from dynamiccl.runtime import sockets
-from dynamiccl.runtime.clocks import machine
-from dynamiccl.runtime.gloo.links import Link, SocketLink
-from dynamiccl.runtime.gloo.memory import SLOTS_PER_PEER, MemoryLink, Outbox
+from dynamiccl.runtime.gloo.links import LARGEST_CHUNK_NBYTES, Link, SocketLink, Traffic
+from dynamiccl.runtime.gloo.memory import MemoryLink, Outbox, offered_slots
 
-LARGEST_CHUNK_NBYTES = 1 << 20
-OUTBOX_NBYTES = 12 << 20
-"""The most that one rank allocates, up to 65 ranks on a host."""
-SMALLEST_SLOT_NBYTES = 64 << 10
+_ACCEPTED = b"\1"
 
 
 class Mesh:
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
-        self.links: dict[int, Link] = {}
-        self.chunk_nbytes = LARGEST_CHUNK_NBYTES
-        """The largest chunk that every link of the group carries."""
-        self._door: sockets.Door | None = None
-        self._connections: dict[int, socket.socket] = {}
+    """A group's ranks all `listen`, then all `connect`, then all `release`.
 
-    def listen(self, share_memory: bool) -> dict:
-        """Returns this rank's card, which the others need to connect."""
-        self.close()
-        token, listeners = secrets.token_hex(16), [sockets.listen()]
-        card = {"token": token, "address": listeners[0].getsockname(), "host": token}
-        if share_memory:
-            # An abstract name leaves no file, and is seen only within this network namespace.
-            listeners.append(socket.socket(socket.AF_UNIX))
-            listeners[1].bind(name := f"\0dynamiccl-{secrets.token_hex(16)}")
-            listeners[1].listen(socket.SOMAXCONN)
-            card |= {"unix": name, "host": f"{machine('net')} {socket.gethostname()} {os.getuid()}"}
-        self._door = sockets.Door(listeners, token)
-        return card
+    Of two processes, the one with the higher name calls the other. So groups that connect at the same time
+    still make one link.
+    """
 
-    def connect(self, cards: list[dict]) -> None:
-        """Calls every lower rank, then waits for the higher ones."""
-        assert self._door is not None
-        crowd = max(Counter(card["host"] for card in cards).values())
-        while crowd > 1 and self.chunk_nbytes > max(
-            SMALLEST_SLOT_NBYTES, OUTBOX_NBYTES // (SLOTS_PER_PEER * (crowd - 1))
-        ):
-            self.chunk_nbytes //= 2
-        try:
-            # Calls come first, so that a rank which then cannot make a link keeps nobody waiting.
-            for peer, card in enumerate(cards[: self.rank]):
-                address = card["unix" if card["host"] == cards[self.rank]["host"] else "address"]
-                self._connections[peer] = sockets.connect(address, card["token"], self.rank)
-            if not self._door.wait(range(self.rank + 1, len(cards)), sockets.CONNECT_SECONDS):
-                raise TimeoutError("a peer did not connect")
-            self._connections |= self._door.peers
-            local = {peer: each for peer, each in self._connections.items() if each.family == socket.AF_UNIX}
-            if local:
-                outbox = Outbox(list(local.values()), self.chunk_nbytes)
-            for peer, each in self._connections.items():
-                self.links[peer] = MemoryLink(peer, each, outbox) if peer in local else SocketLink(peer, each)
-        finally:
-            self._door.close()
+    def __init__(self, name: str, listener: sockets.Listener, traffic: Traffic) -> None:
+        self._name, self._listener, self._traffic = name, listener, traffic
+        self.links: dict[str, Link] = {}
+        self._outboxes: dict[str, Outbox] = {}
+        """For the peers on this host that have no link yet."""
+        self._users: set[object] = set()
+        self._lock, self._connecting = threading.RLock(), threading.Lock()
 
-    def sever(self) -> None:
-        if self._door:
-            self._door.sever()
-        for connection in list(self._connections.values()):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+    def listen(self, user: object, peers: Sequence[str], local: Sequence[str]) -> dict:
+        """`local` are the peers on this host. Returns what the others need to connect."""
+        with self._lock:
+            self._users.add(user)
+            self._drop_closed(keep=peers)
+            entry: dict = {"name": self._name, "token": self._listener.token}
+            callers = {peer for peer in peers if peer > self._name and peer not in self.links}
+            if callers:
+                entry["address"] = self._listener.open(user)
+            with suppress(OSError):  # TCP will do
+                if new := [peer for peer in local if peer not in self.links and peer not in self._outboxes]:
+                    self._outboxes |= dict.fromkeys(new, Outbox(len(new)))
+                if callers.intersection(local):
+                    entry["local"] = self._listener.open(user, local=True)
+            return entry
+
+    def connect(self, entries: Sequence[dict]) -> int:
+        """Returns the largest chunk that the links which this process calls can all carry."""
+        called = [entry for entry in entries if entry["name"] < self._name]
+        with self._connecting:
+            for entry in called:
+                if (peer := entry["name"]) not in self.links and "local" in entry and peer in self._outboxes:
+                    with suppress(OSError):
+                        self._call(entry, entry["local"])
+                if peer not in self.links:
+                    self._call(entry, entry["address"])
+        return min((self.links[each["name"]].chunk_nbytes for each in called), default=LARGEST_CHUNK_NBYTES)
+
+    def accept(self, connection: socket.socket, peer: str) -> None:
+        """The link is in `links` before the caller hears that it is made."""
+        with self._lock:
+            if connection.family != socket.AF_UNIX:
+                self.links[peer] = SocketLink(connection, self._traffic)
+                connection.send(_ACCEPTED, socket.MSG_NOSIGNAL)
+                return
+            connection.settimeout(sockets.CONNECT_SECONDS)
+            try:
+                outbox = self._outboxes[peer]
+                self.links[peer] = MemoryLink(connection, self._traffic, outbox, offered_slots(connection))
+                outbox.offer(connection)
+            except (KeyError, OSError):
+                connection.close()  # the caller tries TCP next
+
+    def release(self, user: object) -> None:
+        with self._lock:
+            self._listener.release(user)
+            self._users.discard(user)
+            if not self._users:
+                self._outboxes = {}
 
     def close(self) -> None:
-        connections, self._connections = self._connections, {}
-        links, self.links, self.chunk_nbytes = self.links, {}, LARGEST_CHUNK_NBYTES
+        with self._lock:
+            links, self.links, self._outboxes = self.links, {}, {}
         for link in links.values():
             link.close()
-        if self._door:
-            self._door.close()
-            connections |= self._door.peers
-        for connection in connections.values():
-            connection.close()
+
+    def _call(self, entry: dict, address: Sequence | str) -> None:
+        link: Link
+        with ExitStack() as on_error:
+            connection = sockets.connect(address, entry["token"], sockets.LINK, self._name)
+            on_error.enter_context(connection)
+            if isinstance(address, str):
+                (outbox := self._outboxes[entry["name"]]).offer(connection)
+                link = MemoryLink(connection, self._traffic, outbox, offered_slots(connection))
+            elif connection.recv(1) == _ACCEPTED:
+                link = SocketLink(connection, self._traffic)
+            else:
+                raise ConnectionError("the peer did not accept the connection")
+            on_error.pop_all()
+        with self._lock:
+            self.links[entry["name"]] = link
+
+    def _drop_closed(self, keep: Sequence[str]) -> None:
+        """A peer that has destroyed all its groups comes back under a new name."""
+        poller = select.poll()
+        peers = {link.descriptor: peer for peer, link in self.links.items() if peer not in keep}
+        for descriptor in peers:
+            poller.register(descriptor, select.POLLRDHUP)
+        for descriptor, _ in poller.poll(0):
+            del self.links[peers[descriptor]]  # it closes once no group holds it

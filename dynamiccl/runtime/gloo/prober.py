@@ -59,7 +59,7 @@ class Prober:
             peers[a].append((b, rate))
             peers[b].append((a, rate))
         answers = self._leader.ask(
-            {rank: {"flood": each, "seconds": seconds} for rank, each in peers.items()}
+            {rank: {"flood": {"peers": each, "seconds": seconds}} for rank, each in peers.items()}
         )
         curves, latency = {}, {}
         for rank, each in peers.items():

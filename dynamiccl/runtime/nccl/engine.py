@@ -1,9 +1,14 @@
 """Runs each call of an NCCL group on its arm, and times a sample of them.
 
-A call that may be tuned waits for its decision. A call that is only observed never does: it runs at once,
-and is counted when the decision comes.
+NCCL's calls never wait for peers on the host, so neither do ours. When tuning, a call that gets ahead of its
+decision overruns the epoch on stock. When only observing, it runs at once and is counted later.
+
+Without an explicit mode, calls are only counted: we make no CUDA call and keep no Work.
 """
 
+import math
+import os
+import weakref
 from collections import deque
 from dataclasses import replace
 from functools import cache, partial
@@ -18,166 +23,173 @@ from dynamiccl.nccl.plugin import Plugin
 from dynamiccl.options import Options
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime.epochs import Epochs, Sample, Window
-from dynamiccl.runtime.group import LAST_ROUND_SECONDS, Group
+from dynamiccl.runtime.group import LAST_ROUND_SECONDS, PATIENCE_SECONDS, Group, Placed
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.lanes import Lane
-from dynamiccl.runtime.meeting import Members
 from dynamiccl.runtime.messages import Message
 from dynamiccl.runtime.nccl import gpu
 from dynamiccl.runtime.nccl.offers import Offers
 from dynamiccl.runtime.nccl.timing import Mark, Reader, Timing
 from dynamiccl.runtime.operators import Operator
+from dynamiccl.runtime.rendezvous import Directory, Members
+from dynamiccl.runtime.sockets import PeerError
 from dynamiccl.runtime.torch_api import Boxed
 from dynamiccl.tuning.messages import Decision, Span, size_class
 
 LEAST_TAIL_WINDOWS = 3
 MOST_UNCOUNTED = 100_000
+CTA_POLICY = "its options set a CTA policy, which a tuner may override"
 
 _parse = cache(Arm.parse)
 _obstacle = cache(prepare_environment)
-_Placed = tuple[str, Window | None, Sample | None]
 
 
 def prepare(options: Options) -> None:
     """NCCL loads its tuner with a communicator, and `init_process_group` may make one."""
-    gpu.follow_groups()
+    if options.mode in ("observe", "tune"):
+        gpu.follow_groups()
     # Only to tune, because merely loading a tuner changes some of NCCL's choices.
     if options.mode == "tune":
         _obstacle()
+
+
+def note_backend(options: Options, backend: Any) -> None:
+    """Keeps the plugin out of a communicator that has a CTA policy, if NCCL has yet to load it."""
+    if options.mode == "tune" and not _obstacle() and serves(backend) and gpu.has_cta_policy(backend):
+        os.environ.pop("NCCL_TUNER_PLUGIN", None)
 
 
 def serves(backend: Any) -> bool:
     return gpu.is_nccl(backend)
 
 
-def open_engine(job: Job, members: Members, store: dist.Store, backend: Any) -> "NcclEngine | None":
-    if job.options.mode is None and job.rank == 0:
-        job.warn("NCCL is only observed, as its tuning is untested on GPUs; --mode tune turns that on")
-    try:
-        return NcclEngine(job, members, store, backend)
-    except Exception as error:
-        if job.options.mode == "tune":
-            raise
-        job.warn(f"not observing NCCL, because of {type(error).__name__}: {error}")
-        return None
+def unsupported(group: dist.ProcessGroup) -> str | None:
+    """Why we do nothing, for a backend that a user would take for NCCL."""
+    name = str(dist.get_backend(group))
+    return f"the backend {name} is not torch's ProcessGroupNCCL for CUDA" if "nccl" in name else None
 
 
 class _SlackEpochs(Epochs):
     """A round needs the GPU to finish the window, so without a tail the GPU would then have no work."""
 
-    _started = False
-
     def deliver(self, decision: Decision, context: Any) -> None:
         # The first decision knows no step yet, and its long window should not put off the second.
-        if self._started and decision.tail.nbytes < LEAST_TAIL_WINDOWS * decision.window.nbytes:
+        if self.started and decision.tail.nbytes < LEAST_TAIL_WINDOWS * decision.window.nbytes:
             decision = replace(
                 decision, tail=Span(*(LEAST_TAIL_WINDOWS * limit for limit in decision.window))
             )
-        self._started = True
         super().deliver(decision, context)
 
 
 class NcclEngine(Group):
-    def __init__(self, job: Job, members: Members, store: dist.Store, backend: Any) -> None:
-        tuning = job.options_for(members.backend).mode == "tune"
-        self._offers = Offers(tuning, _obstacle() if tuning else None)
+    def __init__(self, job: Job, members: Members, directory: Directory, backend: Any) -> None:
+        options = job.options_for(members.backend)
+        tuning = options.mode == "tune"
+        obstacle = (CTA_POLICY if gpu.has_cta_policy(backend) else _obstacle()) if tuning else None
+        self._offers = Offers(tuning, obstacle)
         self._plugin = Plugin() if self._offers.tuning else None
-        super().__init__(job, members, store, backend, self._offers)
+        super().__init__(job, members, directory, backend, self._offers)
         self.epochs = _SlackEpochs()
-        self._reader, self._readings = Reader(lambda: self.failure), Lane(job.pool)
-        self._uncounted: deque[tuple[str, int]] = deque()
+        self._pinned = options.arm not in (None, STOCK)
+        self._timing = job.options.mode is not None
+        self._uses_gpu = self._timing
+        self._reader, self._readings = Reader(lambda: self.failure), Lane(job.pool, urgent=False)
+        self._unread = 0
+        self._uncounted: deque[tuple[str, int, int]] = deque()
         self._warm: set[tuple[str, int, str]] = set()
-        self._observing = self._timing = True
-        self._works_timed = False
+        self._buffers: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        if not self._uses_gpu and job.rank == 0:
+            job.warn("NCCL's calls are only counted; --mode observe times them, and --mode tune tunes them")
+
+    @property
+    def overruns(self) -> bool:  # type: ignore[override]
+        return self._offers.tuning
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unread or self._uncounted)
+
+    def patience_seconds(self) -> float:
+        if not self._offers.tuning:
+            return math.inf  # no call waits
+        return PATIENCE_SECONDS if self._pinned or (self.job.patient and not self.epochs.started) else 0.0
 
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
-        message = operator.read(self.members.size, *args) if self._observing else None
+        idle = self.retired or (self.on_stock and self.epochs.spent)
+        message = None if idle else operator.read(self.members.size, *args)
         if message is None or not message.understood() or gpu.in_open_group():
             return operator.work(keys, args)
-        device = message.inputs[0].device
-        if gpu.capturing(device):
+        if self._uses_gpu and gpu.capturing(message.inputs[0].device):
             # It runs only when replayed, unseen and on stock, and a peer might meet that with a live call.
             self._offers.obstacle = "a CUDA graph holds some of its calls"
             return operator.work(keys, args)
 
         arm, window, sample = self._place(message)
-        is_async = operator.is_async(args)
-        timing = self._begin(device, args[operator.group_index] if is_async else None) if sample else None
+        is_async, timing = operator.is_async(args), None
         try:
+            begun = self._begin(message, is_async) if sample and self._timing else None
             work, on_arm = self._run(operator, keys, args, message, arm)
-        except BaseException:
-            if window:
-                self.ended(window)
-            raise
-        if window and sample and timing and self._end(timing, work if is_async else None):
+            timing = begun and self._end(begun, work if is_async else None)
+        finally:
+            if window and not timing:
+                with self.lock:
+                    self.ended(window)
+        if window and timing:
             # NCCL connects an algorithm at its first use.
             use = message.collective, size_class(message.nbytes), arm
             kept = sample if on_arm and use in self._warm else None
             self._warm.add(use)
+            with self.lock:
+                self._unread += 1
             self._readings.submit(partial(self._read, timing, window, kept))
-        elif window:
-            self.ended(window)
         return work
 
-    def drain(self, seconds: float) -> None:
-        """Only figures are at stake, so a GPU or a peer that is behind is not waited for long."""
-        self._readings.drain(min(seconds, LAST_ROUND_SECONDS))
-        with self.changed:
-            self.changed.wait_for(
-                lambda: not self._uncounted or self._broken, min(seconds, LAST_ROUND_SECONDS)
-            )
-            self.epochs.window.tail.extend(self._uncounted)
-            self._uncounted.clear()
-
-    @property
-    def _broken(self) -> Any:
-        return self.failure or self._round_error
-
-    def _place(self, message: Message) -> _Placed:
-        call = message.collective, message.nbytes
-        with self.lock:
-            if not self._offers.tuning:
-                return self._observe(call)
-            if self.ready():
-                return self.place(*call)
-        placed: list[_Placed] = []
-        self.when_ready(lambda: placed.append(self.place(*call)), self.timeout_seconds())
-        return placed[0]
-
-    def _observe(self, call: tuple[str, int]) -> _Placed:
-        self._catch_up()
-        if self._broken or len(self._uncounted) >= MOST_UNCOUNTED:
-            self._observing = False
-            reason = str(self._broken or "a peer does not answer").removeprefix("dynamiccl: ")
-            self.job.warn(f"no longer observing NCCL, and the job goes on: {reason}")
-            self.job.pool.submit(self._hang_up)
-        elif self.ready():
-            return self.place(*call)
-        else:
-            self._uncounted.append(call)
-        return STOCK, None, None
-
-    def _hang_up(self) -> None:
-        """So that the peers stop too."""
-        self.sever()
-        if self._control:
-            self._control.close()
-
-    def _catch_up(self) -> None:
-        while self._uncounted and not self._broken and self.ready():
-            if window := self.place(*self._uncounted.popleft())[1]:
+    def wake(self) -> None:
+        while self._uncounted and self.ready():
+            if window := self._count(*self._uncounted.popleft())[1]:
                 self.ended(window)
+        super().wake()
 
-    def _round(self, window: Window) -> None:
-        super()._round(window)
+    def abort(self, index: float, text: str, disconnect: bool) -> None:
+        """Every rank has had the same decisions, so all can go to stock. NCCL reports a real loss itself."""
+        if disconnect and self.members.rank == 0 and not self.on_stock:
+            self.job.warn(
+                f"no longer observing NCCL, and the job goes on: {text.removeprefix('dynamiccl: ')}"
+            )
+        self.stay_on_stock()
+        super().abort(index, text, disconnect)
+
+    def stay_on_stock(self) -> None:
+        self.epochs.window.overrun.extend(call[:2] for call in self._uncounted)
+        self._uncounted.clear()
+        super().stay_on_stock()
+
+    def settle(self, patience_seconds: float) -> bool:
+        """Only figures are at stake, so a GPU or a peer that is behind is not waited for long."""
         with self.changed:
-            self._catch_up()
-            self.changed.notify_all()
+            self.changed.wait_for(lambda: not self.busy, min(patience_seconds, LAST_ROUND_SECONDS))
+        return True
+
+    def _count(self, collective: str, nbytes: int, signature: int) -> Placed:
+        self.history.add(signature)
+        return self.place(collective, nbytes)
+
+    def _place(self, message: Message) -> Placed:
+        call = message.collective, message.nbytes, message.signature
+        with self.changed:
+            # The wait is for our patience to end, or for a round that has every rank's report.
+            self.changed.wait_for(lambda: not self._offers.tuning or self.ready())
+            if not self._uncounted and self.ready():
+                return self._count(*call)
+            self._uncounted.append(call)
+            if len(self._uncounted) >= MOST_UNCOUNTED:
+                self.fail(PeerError([], "does not answer"), disconnect=True)
+        return STOCK, None, None
 
     def _run(
         self, operator: Operator, keys: Any, args: tuple, message: Message, arm: str
     ) -> tuple[Boxed, bool]:
-        """Returns the call's Work, and whether its time says anything of the arm."""
+        """Returns the call's Work, and whether it ran on the arm."""
         if not self._plugin or (arm == STOCK and not self._offers.tuning):
             return operator.work(keys, args), True
         if forced := _parse(arm):
@@ -190,32 +202,49 @@ class NcclEngine(Group):
             offer = self._plugin.finish()
         if offer and offer.nbytes == message.nbytes:
             self._offers.record(offer)
-        return work, bool(offer or not forced)
+        return work, not forced or bool(offer and offer.applied)
 
-    def _begin(self, device: torch.device, async_group: Boxed) -> Timing | None:
+    def _begin(self, message: Message, is_async: bool) -> Timing | None:
         try:
-            if async_group is not None and not self._works_timed:
-                self._works_timed = True
-                gpu.time_works(async_group)
-            return Timing(device, Mark(device)) if self._timing else None
+            if is_async and not self._is_lasting(message):
+                return None
+            return Timing(device := message.inputs[0].device, Mark(device))
         except Exception as error:
             self._stop_timing(error)
             return None
 
-    def _end(self, timing: Timing, async_work: Boxed) -> bool:
+    def _is_lasting(self, message: Message) -> bool:
+        """Whether the job keeps the call's outputs anyway, as DDP does its buckets.
+
+        To time an asynchronous call we must keep its Work until it ends, and the Work keeps its outputs.
+        """
+        buffers = [output.untyped_storage() for output in message.outputs]
+        seen = all(buffer in self._buffers for buffer in buffers)
+        self._buffers.update(buffers)
+        # For a list of outputs, the Work keeps a flat copy of torch's own.
+        return seen and (len(buffers) == 1 or message.collective != "all_gather")
+
+    def _end(self, timing: Timing, async_work: Boxed) -> Timing | None:
         try:
             timing.work, timing.after = async_work, Mark(timing.device) if async_work is None else None
         except Exception as error:
             self._stop_timing(error)
-        return self._timing
+        return timing if self._timing else None
 
     def _read(self, timing: Timing, window: Window, sample: Sample | None) -> None:
+        offers = self._offers
         try:
             if (times := self._reader.read(timing)) and sample:
                 sample.arrival, sample.start, sample.finish = times
+            if offers.tuning and self._unread == 1:  # not while a call behind this one is being timed
+                free_nbytes = gpu.free_nbytes(timing.device)
+                offers.free_nbytes = min(free_nbytes, offers.free_nbytes or free_nbytes)
         except Exception as error:
             self._stop_timing(error)
-        self.ended(window)
+        with self.lock:
+            self._unread -= 1
+            self.ended(window)
+            self.wake()
 
     def _stop_timing(self, error: Exception) -> None:
         """A fault of the GPU's own reaches the job through torch, as it would without us."""

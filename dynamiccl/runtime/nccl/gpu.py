@@ -12,6 +12,8 @@ from dynamiccl.runtime import torch_api
 from dynamiccl.runtime.torch_api import Boxed
 
 _CAPTURE_MODE_THREAD_LOCAL = 1
+_UNDEFINED = -(2**31)
+"""NCCL_CONFIG_UNDEF_INT"""
 
 
 class _OpenGroups(threading.local):
@@ -70,16 +72,19 @@ def record_event(device: torch.device) -> torch.cuda.Event:
     return event
 
 
-def time_works(boxed: Boxed) -> None:
-    """From here on, torch puts a pair of events around each call on its own stream for NCCL."""
-    group: Any = torch_api.unbox_group(boxed)
-    group._enable_collectives_timing()
+def is_completed(boxed: Boxed) -> bool:
+    """`Work.wait` would hand its tensors back to the allocator."""
+    return torch_api.unbox_work(boxed).is_completed()
 
 
-def work_seconds(boxed: Boxed) -> float | None:
-    """None until the call has ended. `Work.wait` would hand its tensors back to the allocator."""
-    work: Any = torch_api.unbox_work(boxed)
-    return work._get_duration() / 1000 if work.is_completed() else None
+def free_nbytes(device: torch.device) -> int:
+    """What is left outside torch's cache, which is where NCCL allocates."""
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def has_cta_policy(backend: Any) -> bool:
+    config = getattr(backend.options, "config", None)
+    return getattr(config, "cta_policy", 0) not in (0, _UNDEFINED)
 
 
 def prepare_reader(device: torch.device) -> None:

@@ -3,14 +3,17 @@
 import time
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dynamiccl.nccl.plugin import Offer
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime.leader import Leader
-from dynamiccl.runtime.nccl.menu import Menu, pair_of
+from dynamiccl.runtime.nccl.menu import ROOM_NBYTES, Menu, pair_of
 from dynamiccl.tuning.events import Suspended
-from dynamiccl.tuning.messages import Key, size_class
+from dynamiccl.tuning.messages import Decision, Key, size_class
+
+if TYPE_CHECKING:
+    from dynamiccl.runtime.member import Member
 
 # A call on symmetric memory passes the tuner by, so one round without an offer proves nothing.
 ROUNDS_WITHOUT_OFFER = 4
@@ -28,7 +31,11 @@ class Offers:
         """Why this rank wants the group left on stock."""
         self.tuning = tuning and not obstacle
         """Once it is false, every later decision is stock."""
+        self.context: int | None = None
+        self.free_nbytes: int | None = None
+        """The least free memory that this rank's GPU has been seen with."""
         self._asked_to_tune = tuning
+        self._adopted: tuple[bool, int | None] | None = None
         self._seen: set[Key] = set()
         self._fresh: list[tuple[str, int, int, dict[str, float]]] = []
         # The rest is the first rank's.
@@ -45,22 +52,30 @@ class Offers:
             self._fresh.append((*key, offer.communicator, costs))
 
     def note(self) -> dict:
-        return {"obstacle": self.obstacle, "offers": [self._fresh.pop(0) for _ in range(len(self._fresh))]}
+        offers = [self._fresh.pop(0) for _ in range(len(self._fresh))]
+        return {"obstacle": self.obstacle, "offers": offers, "free_nbytes": self.free_nbytes}
 
-    def serve(self, request: Any) -> None:
-        """Nothing is asked of the ranks between their reports."""
+    def serve(self, member: "Member", request: dict) -> None:
+        self.tuning, self.context = self.tuning and request["tuning"], request["communicator"]
 
-    def adopt(self, news: dict) -> int | None:
-        self.tuning = self.tuning and news["tuning"]
-        return news["communicator"]
+    def prepare(self, leader: Leader, decision: Decision) -> None:
+        if self._adopted != (state := (self._asked_to_tune, self._communicator)):
+            self._adopted = state
+            leader.ask_all({"tuning": self._asked_to_tune, "communicator": self._communicator})
 
-    def review(self, leader: Leader, notes: list[dict], quiet: bool) -> tuple[dict, bool]:
+    def interrupt(self) -> None:
+        """No request waits."""
+
+    def close(self) -> None:
+        """It takes nothing."""
+
+    def review(self, leader: Leader, notes: list[dict], quiet: bool) -> bool:
         if self._asked_to_tune and (reason := self._obstacle(leader, notes) or self._pool(leader, notes)):
             self._asked_to_tune, self._communicator = False, None
             leader.tuner.options = replace(leader.tuner.options, mode="observe")
             leader.job.warn(f"only observing NCCL in group {leader.name}, because {reason}")
             leader.job.emit(Suspended(time.time(), leader.name, reason))
-        return {"tuning": self._asked_to_tune, "communicator": self._communicator}, False
+        return False
 
     def _obstacle(self, leader: Leader, notes: list[dict]) -> str | None:
         self._rounds += 1
@@ -77,7 +92,9 @@ class Offers:
             for collective, size, communicator, costs in note["offers"]:
                 self._pending[collective, size][member] = communicator, costs
         first = self._communicator is None
-        pinned, changed = pair_of(leader.tuner.options.arm or STOCK), False
+        has_room = min(note["free_nbytes"] or 0 for note in notes) >= ROOM_NBYTES
+        changed, self._menu.has_room = not first and has_room != self._menu.has_room, has_room
+        pinned = pair_of(leader.tuner.options.arm or STOCK)
         for key in [key for key, each in self._pending.items() if len(each) == len(notes)]:
             communicators, tables = zip(*self._pending.pop(key).values(), strict=True)
             self._communicator = communicators[0] if self._communicator is None else self._communicator

@@ -12,7 +12,11 @@ from dynamiccl.runtime.clocks import DRIFT
 from dynamiccl.runtime.nccl import gpu
 from dynamiccl.runtime.torch_api import Boxed
 
-SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 1e-4, 4e-3
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 1e-4, 1e-3
+POLL_SHARE = 1 / 16
+"""Of the time waited so far, which bounds the error of an asynchronous call's time."""
+# Some of torch's Works never report completion, and a round cannot end while one is being read.
+DEADLINE_SECONDS = 5.0
 # The time between two events is a float32, which is good to a tenth of a microsecond over this long.
 ANCHOR_SECONDS = 1.0
 
@@ -21,8 +25,8 @@ class Mark:
     """A point in the current stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self.not_before = perf_counter()
-        """The latest time at which the GPU is known not to have reached it."""
+        self.recorded = self.not_before = perf_counter()
+        """When it was recorded, and the latest time at which the GPU is known not to have reached it."""
         self.event = gpu.record_event(device)
 
     def reached(self) -> bool:
@@ -34,7 +38,10 @@ class Mark:
 
 @dataclass(slots=True)
 class Timing:
-    """A synchronous call runs on the current stream, between two marks. Any other has a Work."""
+    """A synchronous call runs on the current stream, between two marks. Any other has a Work.
+
+    torch can time a Work, but only for all of a group's calls, and that can stop them from overlapping.
+    """
 
     device: torch.device
     before: Mark
@@ -51,32 +58,40 @@ class Reader:
         self._anchor_time = self._stream_free = -math.inf
 
     def read(self, timing: Timing) -> tuple[float, float, float] | None:
-        """Waits for the call to end. Returns its arrival, start and finish, or None if cancelled."""
+        """Waits for the call to end. Returns its arrival, start and finish, or None if those are unknown."""
         gpu.prepare_reader(timing.device)
-        if not self._poll(timing.before.reached):
-            return None
         if timing.after:
-            if not self._poll(timing.after.reached):
+            if self._poll(timing, timing.after.reached) is None:
                 return None
             self._place(timing.after, timing.device)
             start = self._place(timing.before, timing.device)
             return start, start, start + _seconds(timing.before, timing.after)
-        if not self._poll(lambda: gpu.work_seconds(timing.work) is not None):
+        try:
+            seen = self._poll(timing, lambda: gpu.is_completed(timing.work))
+        finally:
+            timing.work = None
+        if seen is None or not timing.before.reached():
             return None
+        running, ended = seen
         arrival = self._place(timing.before, timing.device)
-        # Behind an untimed call this is early, but the finish is too, and the last rank's duration stands.
-        start = max(arrival, self._stream_free)
-        self._stream_free = start + (gpu.work_seconds(timing.work) or 0.0)
-        return arrival, start, self._stream_free
+        start, self._stream_free = max(arrival, self._stream_free), ended
+        # It ended between two looks, and is timed only if those are close beside its length.
+        finish = (running + ended) / 2
+        return (arrival, start, finish) if ended - running < (finish - start) / 2 else None
 
-    def _poll(self, done: Callable[[], bool]) -> bool:
-        seconds = SHORTEST_POLL_SECONDS
+    def _poll(self, timing: Timing, done: Callable[[], bool]) -> tuple[float, float] | None:
+        """The last time at which it was not done, and the first at which it was."""
+        began, pending = perf_counter(), -math.inf
         while not self._cancelled():
+            now = perf_counter()
+            timing.before.reached()  # each look tightens the bound on its time
             if done():
-                return True
-            sleep(seconds)
-            seconds = min(1.5 * seconds, LONGEST_POLL_SECONDS)
-        return False
+                return pending, perf_counter()
+            if now - timing.before.recorded > DEADLINE_SECONDS:
+                break
+            pending = now
+            sleep(min(max(SHORTEST_POLL_SECONDS, POLL_SHARE * (now - began)), LONGEST_POLL_SECONDS))
+        return None
 
     def _place(self, mark: Mark, device: torch.device) -> float:
         """When the GPU reached the mark. Each mark bounds the clocks' offset, and the tightest bound wins."""
