@@ -25,7 +25,7 @@ class Shielded:
         self.engine, self.coasts = engine, engine.coasts
 
     def call(self, operator: Any, keys: Any, args: tuple) -> Any:
-        if threading.current_thread() is not threading.main_thread():
+        if threading.get_ident() != threading.main_thread().ident:
             return self.engine.call(operator, keys, args)
         # The public function takes ten times as long.
         handlers = {number: each for number in _NUMBERS if callable(each := _signal.getsignal(number))}

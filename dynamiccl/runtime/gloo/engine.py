@@ -209,7 +209,7 @@ class GlooEngine(Group):
         # While coasting, every call counts, because `coasts` does not look at the reduction.
         tuned = message and (call.understood() or self.epochs.coasting)
         self.history.add(message.signature if message and tuned else UNTUNED)
-        failed_before = any(each.failure for each in call.earlier)
+        failed_before = call.earlier and any(each.failure for each in call.earlier)
         try:
             if self._out_of_order or failed_before:
                 raise dist.DistBackendError(self.failure)
@@ -312,8 +312,9 @@ class GlooEngine(Group):
             call.started = call.run.started
             self._record(call, error)
             call.task = call.run = None
-        finish = partial(self._finish, call, None if error else call.result(), error)
-        return finish() if call.work is None else finish
+        if call.work is None:
+            return self._finish(call, None, error)
+        return partial(self._finish, call, None if error else call.result(), error)
 
     def _fail_plan(self, call: Call, error: BaseException) -> None:
         problem = error.problem if isinstance(error, PeerError) else None

@@ -35,13 +35,14 @@ class Executor:
     def __init__(self, pool: Pool) -> None:
         self.traffic = Traffic()
         self._pool, self._alarm = pool, Alarm()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._idle = threading.Condition(self._lock)
         self._queues: dict[int, deque[Task]] = {}
-        self._driven = False
+        self._driven = self._closing = False
 
     def submit(self, task: Task, can_drive: bool = False) -> bool:
         """Returns whether the caller must now `drive`, which it never must without `can_drive`."""
-        with self._changed:
+        with self._lock:
             (queue := self._queues.setdefault(task.channel, deque())).append(task)
             driven, self._driven = self._driven, True
             if driven and len(queue) == 1:
@@ -60,14 +61,15 @@ class Executor:
         while True:
             ended = self._advance(own)
             afterwards = [function for task, error in ended.items() if (function := task.end(error))]
-            with self._changed:
+            with self._lock:
                 for task in ended:
                     self._queues[task.channel].popleft()
                     if not self._queues[task.channel]:
                         del self._queues[task.channel]
                 if not (more := bool(self._queues)):
                     self._driven = False
-                    self._changed.notify_all()
+                    if self._closing:
+                        self._idle.notify_all()
             here = afterwards.pop() if afterwards and not (own or more) else None
             for function in afterwards:
                 self._pool.submit(function, urgent=True)
@@ -79,11 +81,12 @@ class Executor:
 
     def close(self) -> None:
         """Call it when no group has a task left. Afterwards the links are free to be closed."""
-        with self._changed:
+        with self._lock:
+            self._closing = True
             for queue in self._queues.values():
                 for task in queue:
                     self.cancel(task, InterruptedError())
-            self._changed.wait_for(lambda: not self._driven, 4 * POLL_SECONDS)
+            self._idle.wait_for(lambda: not self._driven, 4 * POLL_SECONDS)
         self._alarm.close()
 
     def _advance(self, own: Task | None) -> dict[Task, BaseException | None]:
@@ -91,7 +94,7 @@ class Executor:
         ended: dict[Task, BaseException | None] = {}
         with np.errstate(all="ignore"):  # inf and NaN are results, as they are under stock
             while True:
-                with self._changed:
+                with self._lock:
                     tasks = [queue[0] for queue in self._queues.values()]
                 activity = self.traffic.activity
                 masks: dict[Link, int] = {}
