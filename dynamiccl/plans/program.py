@@ -77,7 +77,7 @@ def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program
             above = [(depth if reducing else int(heights[rank]), parent)] if parent != rank else []
             under = [(depth + 1 if reducing else height, child) for height, child in children]
             sources, targets = (above, under) if reducing else (under, above)
-            # A reduce's follows the first chunk of data. A broadcast's needs none, so it is a chunk of its own.
+            # A reduce's follows the first chunk of data. A broadcast's need not, so it counts as a chunk.
             after, chunk = (turn, 0) if reducing else (0, 1)
             for order, (level, peer) in enumerate(sources):
                 timed.append(((math.inf, level, row), False, peer, Transfer(0, 0, 0, after + order)))

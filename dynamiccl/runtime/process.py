@@ -42,7 +42,7 @@ class Process:
         self.job: Job | None = None
         self._groups: dict[dist.ProcessGroup, Engines] = {}
         self._retired: weakref.WeakKeyDictionary[dist.ProcessGroup, Engines] = weakref.WeakKeyDictionary()
-        """Destroyed, but with calls under way."""
+        """Those that were destroyed, with their engines if calls were still under way."""
         self._engines: set[Group] = set()
         self._interfaces: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
         self._first_interface = sockets.gloo_interface()
@@ -92,7 +92,7 @@ class Process:
 
     def _open(self, group: dist.ProcessGroup, device_type: str) -> operators.Engine | None:
         ranks = torch_api.global_ranks(group)
-        if ranks is None or self._stopped or self.options.mode == "off":
+        if ranks is None or group in self._retired or self._stopped or self.options.mode == "off":
             return self._retired.get(group, {}).get(device_type)
         engines = self._groups.setdefault(group, {})
         if device_type not in engines:
@@ -141,14 +141,16 @@ class Process:
 
     def _close_group(self, group: dist.ProcessGroup, abort: bool) -> None:
         """Stock waits for a destroyed group's calls only once the script lets go of the group."""
-        engines = self._groups.pop(group, {})
-        for engine in {each.engine for each in engines.values() if each}:
+        engines = {each.engine for each in self._groups.get(group, {}).values() if each}
+        busy = [engine for engine in engines if not (abort or engine.settle(GRACE_SECONDS))]
+        shielded = self._groups.pop(group, {})
+        self._retired.setdefault(group, shielded if busy else {})
+        for engine in engines:
             engine.retired = True
-            if abort or engine.settle(GRACE_SECONDS):
-                self._close(engine, wait=not abort)
-            else:
-                self._retired[group] = engines
+            if engine in busy:
                 weakref.finalize(group, self._let_go, engine).atexit = False
+            else:
+                self._close(engine, wait=not abort)
 
     def _let_go(self, engine: Group) -> None:
         if threading.current_thread().name == THREAD_NAME:  # the calls may need this very thread
@@ -177,14 +179,13 @@ class Process:
 
         That never happens after `os._exit`, or while a daemon thread that began after the group is alive.
         """
-        self._stopped = True
         waits = finalizes and not any(
             thread.daemon and thread.name != THREAD_NAME for thread in _threads() - self._harmless_threads
         )
         engines = list(self._engines)
         waits = waits and not any(engine.blocks_a_caller for engine in engines)
         settled = [engine.settle(math.inf if waits else GRACE_SECONDS / len(engines)) for engine in engines]
-        self._groups = {}
+        self._stopped, self._groups = True, {}
         self._retired.clear()
         for engine, is_settled in zip(engines, settled, strict=True):
             engine.retired, engine.abandoned = True, not is_settled

@@ -15,7 +15,7 @@ from typing import Any
 
 _NUMBERS = [int(number) for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGALRM)]
 _sigaction = ctypes.PyDLL(None).sigaction
-_action = ctypes.create_string_buffer(256)  # more than a struct sigaction
+_actions = {number: ctypes.create_string_buffer(256) for number in _NUMBERS}  # more than a struct sigaction
 
 
 class Shielded:
@@ -53,6 +53,6 @@ class Shielded:
 
 def _set_handler(number: int, handler: Callable) -> None:
     """Changes only Python's side. A C library, or `faulthandler`, may have put its own handler in front."""
-    _sigaction(number, None, _action)
+    _sigaction(number, None, _actions[number])
     _signal.signal(number, handler)
-    _sigaction(number, _action, None)
+    _sigaction(number, _actions[number], None)

@@ -61,6 +61,10 @@ class Call:
         # A CUDA call belongs to its thread's stream, so another thread cannot make it.
         self.can_be_held = self.is_async and device_type_of(args) == "cpu"
 
+    @property
+    def timeout_seconds(self) -> float | None:
+        return self.operator.timeout_seconds(self.args)
+
     def understood(self) -> bool:
         """Whether plans can run it."""
         if not ((message := self.message) and message.understood()):

@@ -8,7 +8,7 @@ import math
 import threading
 from collections import deque
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime import torch_api
-from dynamiccl.runtime.gloo import monitored_barrier
+from dynamiccl.runtime.gloo import timeouts
 from dynamiccl.runtime.gloo.call import Call, is_plain
 from dynamiccl.runtime.gloo.executor import Task
 from dynamiccl.runtime.gloo.network import Network
@@ -34,8 +34,6 @@ from dynamiccl.runtime.sockets import CLOSED, MISMATCH, PeerError
 from dynamiccl.runtime.torch_api import Boxed
 from dynamiccl.runtime.watchdog import Wait
 
-GLOO_THREADS = 2
-"""Stock starts this many of a group's calls at a time, and a call's timeout runs from its start."""
 UNTUNED = 0
 """The signature of any call that is not tuned."""
 
@@ -129,22 +127,21 @@ class GlooEngine(Group):
         """The calls whose timeouts would be running under stock."""
         if not (self._plans or self._held):
             return []
-        run = self._plans[0].run if self._plans else None
-        progress = max(self._progress, run.moved if run else 0.0)
-        stuck = run or (self._held[0].message and not self.ready())
-        pending = [(call.index, call) for call in islice(self._plans, GLOO_THREADS)]
-        pending += enumerate(self._held, self.history.count) if self._held else ()
-        waits = []
-        for position, (index, call) in enumerate(pending):
-            if call.operator.name == monitored_barrier.NAME:
-                if call is not self._held[0]:  # else it is in Gloo's hands
-                    waits.append(
-                        monitored_barrier.wait_of(call, index, self.members.rank, self.timeout_seconds())
-                    )
-            elif stuck and position < GLOO_THREADS and not call.operator.is_barrier:
-                seconds = call.operator.timeout_seconds(call.args) or self.timeout_seconds()
-                waits.append(Wait(index, max(call.arrival, progress), seconds, run.awaited if run else []))
-        return waits
+        seconds, run = self.timeout_seconds(), self._plans[0].run if self._plans else None
+        held = list(enumerate(self._held, self.history.count))
+        # At the head of the queue, it is in Gloo's hands.
+        waits = [
+            timeouts.monitored_barrier_wait(index, call, self.members.rank, seconds)
+            for index, call in held[1:]
+            if not call.operator.returns_work
+        ]
+        if not (run or (held[0][1].message and not self.ready())):
+            return waits
+        first = islice(chain(((call.index, call) for call in self._plans), held), timeouts.GLOO_THREADS)
+        return (
+            timeouts.collective_waits(first, self._last_progress(), seconds, run.awaited if run else [])
+            + waits
+        )
 
     def disconnected_peers(self, peers: list[int]) -> list[int]:
         return torch_api.disconnected_peers(
@@ -175,8 +172,7 @@ class GlooEngine(Group):
         began = perf_counter()
         with self.changed:
             while self.busy:
-                run = self._plans[0].run if self._plans else None
-                if perf_counter() - max(began, self._progress, run.moved if run else 0.0) >= patience_seconds:
+                if perf_counter() - max(began, self._last_progress()) >= patience_seconds:
                     return False
                 self.changed.wait(TICK_SECONDS)
         return True
@@ -186,6 +182,10 @@ class GlooEngine(Group):
             for completion in list(self._watched):
                 completion.interrupt()
         super().close(wait)
+
+    def _last_progress(self) -> float:
+        run = self._plans[0].run if self._plans else None
+        return max(self._progress, run.moved if run else 0.0)
 
     def _first_unfinished(self) -> int:
         return self._plans[0].index if self._plans else self.history.count
@@ -267,7 +267,9 @@ class GlooEngine(Group):
             return call.work
         call.started = perf_counter()
         try:
-            work = call.start_on_stock() if call.operator.returns_work else monitored_barrier.run(call)
+            work = (
+                call.start_on_stock() if call.operator.returns_work else timeouts.run_monitored_barrier(call)
+            )
         except Exception:
             with self.lock:
                 if call.window:
@@ -312,9 +314,10 @@ class GlooEngine(Group):
             call.started = call.run.started
             self._record(call, error)
             call.task = call.run = None
-        if call.work is None:
-            return self._finish(call, None, error)
-        return partial(self._finish, call, None if error else call.result(), error)
+        if call.work is not None:
+            return partial(self._finish, call, None if error else call.result(), error)
+        self._finish(call, None, error)
+        return None
 
     def _fail_plan(self, call: Call, error: BaseException) -> None:
         problem = error.problem if isinstance(error, PeerError) else None
@@ -345,8 +348,8 @@ class GlooEngine(Group):
             sample.arrival, sample.start, sample.finish = call.arrival, call.started, self._progress
         if call.window:
             self.ended(call.window)
-        if self.retired:
-            self.wake()
+        if self.retired or call.completion:
+            self.changed.notify_all()
 
     def _finish(self, call: Call, result: Any, error: BaseException | None) -> None:
         if not (outcome := call.outcome):

@@ -177,14 +177,19 @@ class NcclEngine(Group):
     def _place(self, message: Message) -> Placed:
         call = message.collective, message.nbytes, message.signature
         with self.changed:
-            # The wait is for our patience to end, or for a round that has every rank's report.
-            self.changed.wait_for(lambda: not self._offers.tuning or self.ready())
+            if self._offers.tuning and not self.ready():
+                self._await_decision()
             if not self._uncounted and self.ready():
                 return self._count(*call)
             self._uncounted.append(call)
             if len(self._uncounted) >= MOST_UNCOUNTED:
                 self.fail(PeerError([], "does not answer"), disconnect=True)
         return STOCK, None, None
+
+    def _await_decision(self) -> None:
+        """Until our patience ends or, behind a fence, until a round that has every rank's report ends."""
+        if not self.changed.wait_for(lambda: not self._offers.tuning or self.ready(), self.timeout_seconds()):
+            self.fail(PeerError([0], "does not answer"), disconnect=True)
 
     def _run(
         self, operator: Operator, keys: Any, args: tuple, message: Message, arm: str

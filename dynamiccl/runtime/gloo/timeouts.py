@@ -1,5 +1,6 @@
-"""Keeps a monitored barrier's timeout and its report of absent ranks while it is held behind other calls."""
+"""Runs the timeouts of the calls in our hands as Gloo would, had it been given them at once."""
 
+from collections.abc import Iterable
 from functools import partial
 from time import perf_counter
 
@@ -8,20 +9,32 @@ from dynamiccl.runtime.roll_call import ANSWER_SECONDS
 from dynamiccl.runtime.torch_api import Boxed
 from dynamiccl.runtime.watchdog import Wait
 
-NAME = "monitored_barrier_"
+GLOO_THREADS = 2
+"""Gloo starts this many of a group's calls at a time, and a call's timeout runs from its start."""
 
 
-def wait_of(call: Call, index: int, rank: int, group_seconds: float) -> Wait:
-    """Only the first rank applies the barrier's own timeout, so that it is the one to name the absent."""
+def collective_waits(
+    pending: Iterable[tuple[int, Call]], progress: float, group_seconds: float, suspects: list[int]
+) -> list[Wait]:
+    """`pending` are the first calls, by index. A barrier's timeout runs only once it is alone."""
+    return [
+        Wait(index, max(call.arrival, progress), call.timeout_seconds or group_seconds, suspects)
+        for index, call in pending
+        if call.operator.returns_work and not call.operator.is_barrier
+    ]
+
+
+def monitored_barrier_wait(index: int, call: Call, rank: int, group_seconds: float) -> Wait:
+    """It waits for no earlier call. Only the first rank applies its timeout, so as to name the absent."""
     if rank:
         return Wait(index, call.arrival, group_seconds, [])
-    seconds = call.operator.timeout_seconds(call.args) or group_seconds
+    seconds = call.timeout_seconds or group_seconds
     return Wait(index, call.arrival, seconds, [], partial(_describe, seconds, wait_all_ranks=call.args[-1]))
 
 
-def run(call: Call) -> Boxed:
+def run_monitored_barrier(call: Call) -> Boxed:
     """Gloo gets what is left of the timeout, and its error still gives the whole."""
-    seconds = call.operator.timeout_seconds(call.args) or 0.0
+    seconds = call.timeout_seconds or 0.0
     left = round(1000 * max(seconds - (perf_counter() - call.arrival), min(seconds, ANSWER_SECONDS)))
     whole = round(1000 * seconds)
     if left != whole:
