@@ -51,7 +51,7 @@ class Options:
         None,
         _choice("off", "observe", "tune"),
         "off|observe|tune",
-        "'observe' measures and runs only stock (default: tune Gloo, observe NCCL)",
+        "'observe' measures and runs only stock (default: tune Gloo, count NCCL's calls)",
         shared=True,
     )
     arm: str | None = _option(None, str, "NAME", "pin one arm, for runs that repeat bit for bit", shared=True)
