@@ -32,7 +32,7 @@ from dynamiccl.runtime.operators import Operator
 from dynamiccl.runtime.rendezvous import JOIN_SECONDS, Directory, Members
 from dynamiccl.runtime.sockets import CLOSED, MISMATCH, PeerError
 from dynamiccl.runtime.torch_api import Boxed
-from dynamiccl.runtime.watchdog import Wait
+from dynamiccl.runtime.watchdog import STALL_SECONDS, Wait
 
 UNTUNED = 0
 """The signature of any call that is not tuned."""
@@ -153,6 +153,12 @@ class GlooEngine(Group):
         if self._held and not self._releasing and self._held[0].modes and self._may_start(self._held[0]):
             self._releasing = True
             self.job.pool.submit(self._release, urgent=True)
+
+    def tick(self) -> None:
+        super().tick()
+        # Calls before one that did not match may end, but the first difference may be among them.
+        if self._disconnected and self._plans and perf_counter() - self._last_progress() > STALL_SECONDS:
+            self.abort(0, str(self.failure), disconnect=True)
 
     def deliver(self, decision: Any) -> None:
         self._progress = perf_counter()
@@ -326,7 +332,7 @@ class GlooEngine(Group):
             call.executor.submit(
                 Task(-channel, announce_loss(channel, links, error.peers[0]), lambda _: None)
             )
-        self.fail(error, 0 if problem == MISMATCH else call.index, disconnect=problem == MISMATCH)
+        self.fail(error, call.index, disconnect=problem == MISMATCH)
 
     def _watch(self, call: Call) -> Function:
         """Waits for a call on stock. An error there is stock's own, and fails nothing of ours."""
