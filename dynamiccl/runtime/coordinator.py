@@ -148,6 +148,9 @@ class Coordinator(Inbox):
             self.give_up(None)
         self._end("abort", index=index, text=text, disconnect=disconnect)
 
+    def on_leave(self, sender: Sender, rank: int) -> None:
+        self._lose([rank], CLOSED)
+
     def on_disconnected(self, sender: Sender) -> None:
         if ranks := [rank for rank, each in self._senders.items() if each is sender]:
             self._departed.update(ranks)

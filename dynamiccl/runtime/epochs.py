@@ -1,12 +1,15 @@
 """Counts a group's calls into windows and tails. Every rank makes the same calls, so all count alike."""
 
-from collections import deque
+from array import array
 from dataclasses import dataclass, field
 from typing import Any
 
 from dynamiccl.plans import STOCK
 from dynamiccl.tuning.messages import Decision, size_class
 from dynamiccl.tuning.tuner import FIRST
+
+# More than an epoch's calls, which is the furthest that one rank can be ahead of another.
+KEPT_DIGESTS = 1 << 14
 
 
 @dataclass(slots=True)
@@ -44,21 +47,22 @@ class History:
 
     def __init__(self) -> None:
         self.count = self.digest = 0
-        # More than an epoch's calls, which is the furthest that one rank can be ahead of another.
-        self._digests = deque([0], maxlen=1 << 14)
+        self._digests = array("q", [0])
 
     def add(self, signature: int) -> None:
         self.count += 1
         self.digest = (self.digest * 0x2545F4914F6CDD1D + signature + 1) % (2**61 - 1)
-        self._digests.append(self.digest)
+        if (place := self.count % KEPT_DIGESTS) == len(self._digests):
+            self._digests.append(self.digest)
+        else:
+            self._digests[place] = self.digest
 
     def undo(self) -> None:
-        self._digests.pop()
-        self.count, self.digest = self.count - 1, self._digests[-1]
+        self.count -= 1
+        self.digest = self._digests[self.count % KEPT_DIGESTS]
 
     def digest_after(self, count: int) -> int | None:
-        back = self.count - count
-        return self._digests[-1 - back] if 0 <= back < len(self._digests) else None
+        return self._digests[count % KEPT_DIGESTS] if 0 <= self.count - count < KEPT_DIGESTS - 1 else None
 
 
 class Epochs:

@@ -215,6 +215,7 @@ class Member(Inbox):
             if self.coordinator:
                 self.coordinator.tick(overdue)
             elif overdue and not self._joined and not self._group.on_stock:
+                self.send("leave")  # the answer to our join may be on its way
                 self._stay_on_stock()
             self._watchdog.tick()
             self._group.tick()

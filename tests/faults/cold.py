@@ -23,7 +23,18 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 import dynamiccl
 from dynamiccl.runtime import member, rendezvous
 from dynamiccl.runtime.gloo import flood
-from tests.faults.ranks import before, count_plans, leftovers, linger, plans, rank, say, step, until_planned
+from tests.faults.ranks import (
+    before,
+    count_plans,
+    join,
+    leftovers,
+    linger,
+    plans,
+    rank,
+    say,
+    step,
+    until_planned,
+)
 
 
 def begin(seconds=600, **options):
@@ -150,6 +161,19 @@ def timeout_in_one_group():
         step(numel=1 << 23, group=other)
     say("timed-out")
     assert all(step(number, 1 << 20) for number in range(20))
+
+
+def small_call_beside_a_large_one():
+    """The two groups share their links."""
+    join(arm="ring")
+    other = dist.new_group()
+    until_planned(), until_planned(other)
+    step(numel=1 << 22), step(), step(group=other)
+    work = dist.all_reduce(torch.ones(1 << 22), async_op=True)
+    time.sleep(0.1)
+    assert all(step(number, group=other) for number in range(3))
+    assert not work.is_completed()
+    work.wait()
 
 
 def root_waits_for_its_receivers(collective):

@@ -54,6 +54,12 @@ def test_a_rank_that_only_sends_still_notices_an_absent_peer(start, collective):
     assert start("cold.root_waits_for_its_receivers", size=2, collective=collective).heard(0, "failed") == 15
 
 
+def test_a_large_call_does_not_hold_up_another_groups(testbed, start):
+    start(
+        "cold.small_call_beside_a_large_one", size=2, bed=testbed(hosts=2, host_rate="50 Mbit/s")
+    ).succeeds()
+
+
 def test_exit_abandons_the_call_of_a_daemon_thread(start):
     job = start("cold.exit_with_listener", size=2)
     assert (job.codes(), job.output()) == ([0, 3], "")

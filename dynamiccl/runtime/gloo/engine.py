@@ -53,7 +53,9 @@ class GlooEngine(Group):
         self._watches = Lane(job.pool, urgent=True)
         self._progress = 0.0
         """When a call last ended, or a decision came."""
-        self._releasing = self._disconnected = False
+        self._releasing = False
+        self._disconnect_time: float | None = None
+        """When to close Gloo's connections, or infinity once that is done."""
         self._out_of_order = False
         """A call has failed here that peers may have given to Gloo, so no later one can be matched."""
 
@@ -89,7 +91,7 @@ class GlooEngine(Group):
         ):
             return False
         with self.lock:
-            if self._held or self._out_of_order or self.retired or not self.epochs.coasting:
+            if self._held or self.failure or self.retired or not self.epochs.coasting:
                 return False
             self.history.add(message.signature)
             self.epochs.place(message.collective, message.nbytes)
@@ -156,8 +158,7 @@ class GlooEngine(Group):
 
     def tick(self) -> None:
         super().tick()
-        # Calls before one that did not match may end, but the first difference may be among them.
-        if self._disconnected and self._plans and perf_counter() - self._last_progress() > STALL_SECONDS:
+        if self._disconnect_time is not None and perf_counter() > self._disconnect_time:
             self.abort(0, str(self.failure), disconnect=True)
 
     def deliver(self, decision: Any) -> None:
@@ -166,12 +167,14 @@ class GlooEngine(Group):
 
     def abort(self, index: float, text: str, disconnect: bool) -> None:
         super().abort(index, text, disconnect)
-        self._out_of_order |= disconnect
         for call in self._plans:
             if call.index >= self.failed_index and call.task:
                 call.executor.cancel(call.task, dist.DistBackendError(self.failure))
-        if disconnect and not self._disconnected and self.backend:
-            self._disconnected = True
+        if disconnect and index:
+            # Slower ranks may finish the earlier calls, but not wait for long: those may differ too.
+            self._disconnect_time = self._disconnect_time or perf_counter() + STALL_SECONDS
+        elif disconnect and self._disconnect_time != math.inf and self.backend:
+            self._disconnect_time, self._out_of_order = math.inf, True
             torch_api.disconnect(self.backend)
 
     def settle(self, patience_seconds: float) -> bool:
@@ -217,7 +220,11 @@ class GlooEngine(Group):
         self.history.add(message.signature if message and tuned else UNTUNED)
         failed_before = call.earlier and any(each.failure for each in call.earlier)
         try:
-            if self._out_of_order or failed_before:
+            if (
+                self._out_of_order
+                or failed_before
+                or (self._disconnect_time and call.index >= self.failed_index)
+            ):
                 raise dist.DistBackendError(self.failure)
             if message and tuned:
                 call.arm, call.window, call.sample = self.place(message.collective, message.nbytes)

@@ -18,8 +18,9 @@ from dynamiccl.runtime.loop import Alarm
 
 POLL_SECONDS = 0.25
 
-Steps = Generator[dict[Link, int], None, None]
-"""Whenever it can get no further, it yields the links that it waits for, each with its poll events."""
+Steps = Generator[dict[Link, int] | None, None, None]
+"""Whenever it can get no further, it yields the links that it waits for, each with its poll events.
+None lets the other tasks run without waiting for anything."""
 
 
 @dataclass(eq=False, slots=True)
@@ -96,7 +97,7 @@ class Executor:
             while True:
                 with self._lock:
                     tasks = [queue[0] for queue in self._queues.values()]
-                activity = self.traffic.activity
+                activity, ready = self.traffic.activity, False
                 masks: dict[Link, int] = {}
                 for task in tasks:
                     try:
@@ -106,13 +107,14 @@ class Executor:
                     except BaseException as error:
                         ended[task] = error.with_traceback(None)
                     else:
-                        for link, mask in waits.items():
+                        ready |= waits is None
+                        for link, mask in (waits or {}).items():
                             masks[link] = masks.get(link, 0) | mask
                 if ended:
                     return ended
                 try:
                     # One task's reading may have brought what another waits for.
-                    if len(tasks) == 1 or activity == self.traffic.activity:
+                    if not ready and (len(tasks) == 1 or activity == self.traffic.activity):
                         self._poll(masks, alone=len(tasks) == 1)
                 except BaseException as error:  # such as a signal handler's
                     for task in [own] if own else tasks:

@@ -53,6 +53,8 @@ class Flow:
             self._sent_nbytes += self._chunk_nbytes
             wanted = min(max(SMALLEST_CHUNK_NBYTES, int(CHUNK_SHARE * self._sent_nbytes)), len(filler))
             self._chunk_nbytes = wanted if time.perf_counter() < self._stop else 0
+        elif self.sending:
+            link.queue(self.stream)
         return moved
 
 

@@ -63,6 +63,8 @@ class Link:
         """False from when an attempt would have blocked until `wake`."""
         self.early: dict[int, deque[tuple[int, memoryview]]] = {}
         """Each channel's tags and chunks that were read to get at those behind them."""
+        self._waiting: dict[Stream, None] = {}
+        """The calls that wait to send, which take turns so that a large one cannot hold up the others."""
 
     def __del__(self) -> None:
         self.connection.close()
@@ -70,6 +72,10 @@ class Link:
     def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
         """Whether the chunk has gone. If not, call again with it. Chunks with one key are the same."""
         raise NotImplementedError
+
+    def queue(self, stream: Stream) -> None:
+        """The call has a chunk to send, and will try again."""
+        self._waiting[stream] = None
 
     def receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
         """The next chunk if all of it has come, in `place` if that is given. Then call `release`."""
@@ -103,6 +109,7 @@ class Link:
 
     def forget(self, stream: Stream) -> None:
         """The call has failed, so its memory must not be touched again."""
+        self._waiting.pop(stream, None)
 
     def before_poll(self, alone: bool) -> None:
         """`alone` says that only one call is running."""
@@ -116,6 +123,13 @@ class Link:
 
     def _receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
         raise NotImplementedError
+
+    def _takes_turn(self, stream: Stream, free: bool) -> bool:
+        if free and (not self._waiting or next(iter(self._waiting)) is stream):
+            self._waiting.pop(stream, None)
+            return True
+        self.queue(stream)
+        return False
 
     def _check(self, stream: Stream, tag: int, nbytes: int, most_nbytes: int) -> None:
         if tag & ABORT:
@@ -147,11 +161,15 @@ class SocketLink(Link):
 
     def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
         if self._sender is not stream:
-            if self._sender or (self._unsent and not self._write()):
+            if not self._takes_turn(stream, free=not self._sender and self.flush()):
                 return False
             self._sender = stream
             self._unsent = [memoryview(_HEADER.pack(stream.channel, stream.tag, len(chunk))), chunk]
         return self._write()
+
+    def queue(self, stream: Stream) -> None:
+        if self._sender is not stream:
+            super().queue(stream)
 
     def abort(self, channel: int, lost_rank: int) -> None:
         self._unsent.append(memoryview(_HEADER.pack(channel, ABORT + lost_rank, 0)))
@@ -160,6 +178,7 @@ class SocketLink(Link):
         return bool(self._sender) or not self._unsent or self._write()
 
     def forget(self, stream: Stream) -> None:
+        super().forget(stream)
         # A chunk that has begun must be finished, or the other groups' chunks behind it would be lost.
         if self._sender is stream:
             self._sender, self._unsent = None, [memoryview(b"".join(self._unsent))]

@@ -105,8 +105,8 @@ class MemoryLink(Link):
     def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
         if len(self._lent) == SLOTS_PER_PEER:
             self._listen()
-        if len(self._lent) == SLOTS_PER_PEER:
-            self.can_send = False
+        self.can_send = len(self._lent) < SLOTS_PER_PEER
+        if not self._takes_turn(stream, free=self.can_send):
             return False
         self._lent.append(slot := self._outbox.put((stream, key), chunk))
         if not self._ring(stream.channel, stream.tag, len(chunk), slot):
@@ -122,6 +122,7 @@ class MemoryLink(Link):
         self._ring(channel, ABORT + lost_rank)
 
     def forget(self, stream: Stream) -> None:
+        super().forget(stream)
         self.release()
 
     def close(self) -> None:

@@ -153,8 +153,11 @@ class PlanRun:
                     link.wake()
                 for link in sends:
                     link.look_for_abort(stream.channel)
-            elif (masks := _masks(sends, reads)) is not None:
-                self._awaited = masks
+            else:
+                for link in sends:
+                    link.queue(stream)
+                masks = _masks(sends, reads)
+                self._awaited = masks or self._awaited
                 yield masks
 
 
@@ -162,7 +165,9 @@ def _masks(sends: list[Link], reads: list[Link]) -> dict[Link, int] | None:
     """What to poll for, or None if a link can go on already."""
     masks = {}
     for link in sends:
-        if link.can_send and link.send_event == select.POLLIN:  # it heard so while it was receiving
+        if (
+            link.can_send and link.send_event == select.POLLIN
+        ):  # it heard so while receiving, or it is another's turn
             return None
         masks[link] = link.send_event
     for link in reads:
