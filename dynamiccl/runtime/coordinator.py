@@ -179,11 +179,12 @@ class Coordinator(Inbox):
     def _close_roll_call(self) -> None:
         roll_call, self._roll_call = self._roll_call, None
         assert roll_call is not None
+        least_made = roll_call.least_made()
         for rank, (index, expired) in roll_call.waiting.items():
             absent = roll_call.absent(index)
             if expired and self._leading and not absent:
                 self.give_up(Trouble("a round that outlasted a call's timeout"))
-            self._send([rank], "absent", index=index, peers=absent, expired=expired)
+            self._send([rank], "absent", index=index, peers=absent, made=least_made, expired=expired)
 
     def _missing(self) -> list[int]:
         return [rank for rank in range(self._members.size) if rank not in self._senders]
@@ -218,9 +219,8 @@ class Coordinator(Inbox):
     def _fence(self) -> int:
         """Returns how many calls overran."""
         everyone = range(self._members.size)
-        while len(counts := self.ask({rank: {"fence": None} for rank in everyone}, FENCE_SECONDS)) < len(
-            everyone
-        ):
+        requests = {rank: {"fence": None} for rank in everyone}
+        while len(counts := self.ask(requests, FENCE_SECONDS)) < len(requests):
             with self.lock:
                 self._send(everyone, "overrun", calls=None)
                 self._answered.wait_for(lambda: self._ended, FENCE_SECONDS)

@@ -141,8 +141,10 @@ class Member(Inbox):
             "present", number=number, made=self._group.made, at=count, digest=history.digest_after(count)
         )
 
-    def on_absent(self, sender: Sender, index: int, peers: list[int], expired: bool) -> None:
-        self._watchdog.hear(index, peers, expired)
+    def on_absent(
+        self, sender: Sender, index: int, peers: list[int], made: int | None, expired: bool
+    ) -> None:
+        self._watchdog.hear(index, peers, made, expired)
 
     def on_disconnected(self, sender: Sender) -> None:
         if sender is not self._coordinator:

@@ -19,6 +19,10 @@ class RollCall:
     def is_over(self) -> bool:
         return len(self.made) == len(self.asked) or time.monotonic() > self._deadline
 
+    def least_made(self) -> int | None:
+        """None if a member did not answer."""
+        return min(self.made.values(), default=None) if len(self.made) == len(self.asked) else None
+
     def absent(self, index: int) -> list[int]:
         """The first few that did not answer or, if all did, that have yet to make this call.
 

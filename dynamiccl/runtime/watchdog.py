@@ -24,6 +24,8 @@ class Wait:
     seconds: float
     suspects: list[int]
     """The peers that its plan waits for. Empty if it has not begun."""
+    starts_after: int = 0
+    """Stock would not start it until every rank had made this many calls."""
     describe: Callable[[list[int]], str] | None = None
     """The error's text, given the ranks to blame, if it is not the usual one."""
 
@@ -55,8 +57,8 @@ class Watchdog:
             self._asked, self._expired = now, expired.index if expired else None
             self._member.send("waiting", index=(expired or waits[0]).index, expired=bool(expired))
 
-    def hear(self, index: int, absent: list[int], expired: bool) -> None:
-        """The coordinator's answer: who has not made the call."""
+    def hear(self, index: int, absent: list[int], made: int | None, expired: bool) -> None:
+        """The coordinator's answer: who has not made the call, and how many calls every rank has."""
         group = self._group
         waits = [wait for wait in group.waits() if wait.index == index]
         if expired:
@@ -64,9 +66,10 @@ class Watchdog:
         if waits and (closed := group.disconnected_peers(absent)):
             group.fail(PeerError(closed, CLOSED), index)
         elif expired and (wait := self._first_expired(waits)):
-            if absent or wait.suspects:
+            unstarted = made is not None and made < wait.starts_after
+            if (absent or wait.suspects) and not unstarted:
                 self._time_out(wait, absent)
-            else:  # every rank has made it, and stock would have gone on too
+            else:  # under stock it would have ended, or be queued behind calls whose own timeouts run
                 self._excused = perf_counter()
 
     def _first_expired(self, waits: list[Wait]) -> Wait | None:

@@ -33,6 +33,7 @@ from tests.faults.ranks import (
     rank,
     say,
     step,
+    tcp_store,
     until_planned,
 )
 
@@ -41,13 +42,7 @@ def begin(seconds=600, **options):
     """Returns the world's size and the store."""
     dynamiccl.enable(summary="off", **options)
     count_plans()
-    size = int(os.environ["WORLD_SIZE"])
-    if rank() == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        say("port", store.port)
-    else:
-        linger("0.port")
-        store = dist.TCPStore("127.0.0.1", int(Path("0.port").read_text()))
+    size, store = int(os.environ["WORLD_SIZE"]), tcp_store()
     dist.init_process_group("gloo", store=store, rank=rank(), world_size=size)
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds))
     return size, store
@@ -146,6 +141,18 @@ def own_timeout(queued, kind):
         else:
             dist.group.WORLD.allreduce([torch.zeros(1024)], options).wait()
     say("error", str(caught.value))
+
+
+def timeout_of_a_queued_call():
+    """Gloo starts two calls at a time, so the third's timeout does not run while rank 1 is late."""
+    begin(arm="ring")
+    until_planned(), step()
+    time.sleep(2 * rank())
+    works = [dist.all_to_all_single(torch.ones(2), torch.ones(2), async_op=True) for _ in range(2)]
+    options = dist.AllreduceOptions()
+    options.timeout = timedelta(seconds=0.9)
+    for work in *works, dist.group.WORLD.allreduce([torch.zeros(1024)], options):
+        work.wait()
 
 
 def timeout_in_one_group():

@@ -223,15 +223,19 @@ def unreachable():
     train(arm="ring")
 
 
-def store_leaves():
-    """Rank 0 holds the store, and leaves before the others first use their own group."""
-    if rank() == 0:
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        say("port", store.port)
-    else:
+def tcp_store():
+    """Rank 0 holds it."""
+    if rank():
         linger("0.port")
-        store = dist.TCPStore("127.0.0.1", int(Path("0.port").read_text()))
-    join(arm="ring", store=store)
+        return dist.TCPStore("127.0.0.1", int(Path("0.port").read_text()))
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    say("port", store.port)
+    return store
+
+
+def store_leaves():
+    """Rank 0 leaves before the others first use their own group."""
+    join(arm="ring", store=tcp_store())
     pair = dist.new_group([1, 2])
     dist.barrier()
     if rank():

@@ -19,6 +19,7 @@ def planned(job, rank=0):
         "reused_input",
         "bytes_view",
         "timeout_in_one_group",
+        "timeout_of_a_queued_call",
         "destroys_a_group_that_it_holds",
         "foreign_works",
         "leaves_no_port_open",

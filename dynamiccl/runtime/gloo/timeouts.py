@@ -18,7 +18,13 @@ def collective_waits(
 ) -> list[Wait]:
     """`pending` are the first calls, by index. A barrier's timeout runs only once it is alone."""
     return [
-        Wait(index, max(call.arrival, progress), call.timeout_seconds or group_seconds, suspects)
+        Wait(
+            index,
+            max(call.arrival, progress),
+            call.timeout_seconds or group_seconds,
+            suspects,
+            index + 1 - GLOO_THREADS,
+        )
         for index, call in pending
         if call.operator.returns_work and not call.operator.is_barrier
     ]
@@ -29,7 +35,9 @@ def monitored_barrier_wait(index: int, call: Call, rank: int, group_seconds: flo
     if rank:
         return Wait(index, call.arrival, group_seconds, [])
     seconds = call.timeout_seconds or group_seconds
-    return Wait(index, call.arrival, seconds, [], partial(_describe, seconds, wait_all_ranks=call.args[-1]))
+    return Wait(
+        index, call.arrival, seconds, [], describe=partial(_describe, seconds, wait_all_ranks=call.args[-1])
+    )
 
 
 def run_monitored_barrier(call: Call) -> Boxed:
