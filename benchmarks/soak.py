@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import Counter, deque
 from datetime import timedelta
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -34,6 +35,7 @@ NUMELS, NUMEL_WEIGHTS = [1, 200, 3000, 100_000], [30, 50, 19, 1]
 MOST_IN_FLIGHT = 6
 HANG_SECONDS = 120
 READINGS = 100
+PERIOD = 61
 
 
 class Restless(Policy):
@@ -67,12 +69,20 @@ def record_arms():
     return arms
 
 
+@cache
+def numbers(dtype):
+    """A row for each rank. They are small, so that every order of summation is exact even in bfloat16."""
+    ranks = len(GROUPS[0])
+    return (torch.arange(ranks * (max(NUMELS) + PERIOD)) * torch.arange(1, ranks + 1)[:, None] % PERIOD).to(
+        dtype
+    )
+
+
 def begin(group, size, collective, numel, dtype, op, root, salt, is_async):
     """Starts a call. Returns its Work, the tensor for its result, and what that must come to."""
     me = group.rank()
     length = numel * size if collective == "reduce_scatter" else numel
-    # Small whole numbers, so that every order of summation is exact, even in bfloat16.
-    inputs = (torch.arange(salt, salt + length) * torch.arange(1, size + 1)[:, None] % 61).to(dtype)
+    inputs = numbers(dtype)[:size, salt % PERIOD :][:, :length]
     reduced = inputs.sum(0, dtype=dtype) if op == dist.ReduceOp.SUM else inputs.amax(0)
     mine, common = inputs[me].clone(), {"group": group, "async_op": is_async}
     if collective == "all_reduce":
@@ -82,7 +92,7 @@ def begin(group, size, collective, numel, dtype, op, root, salt, is_async):
     if collective == "reduce":
         return dist.reduce(mine, op=op, group_dst=root, **common), mine, reduced if me == root else None
     if collective == "all_gather":
-        whole = torch.full_like(inputs, -1)
+        whole = torch.full(inputs.shape, -1, dtype=dtype)
         return dist.all_gather(list(whole), mine, **common), whole, inputs
     part = torch.full([numel], -1, dtype=dtype)
     return dist.reduce_scatter(part, list(mine.chunk(size)), op, **common), part, reduced.chunk(size)[me]
@@ -119,6 +129,8 @@ def soak(rank, args, folder):
             check(*in_flight.popleft())
         if number % max(1, args.calls // READINGS) == 0:
             memory.append(psutil.Process().memory_info().rss)
+            if rank == 0 and len(memory) % 10 == 0:
+                print(f"{number} calls", flush=True)
     for each in in_flight:
         check(*each)
     dist.destroy_process_group()

@@ -72,6 +72,7 @@ class Job:
 def nursery():
     variables = {name: value for name, value in os.environ.items() if not name.startswith("DYNAMICCL_")}
     variables |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    variables["PYTHONWARNINGS"] = "ignore::FutureWarning"  # torch's, about names that its older versions need
     command = [sys.executable, "-m", "tests.faults.nursery"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=variables, text=True, **pipes) as process:

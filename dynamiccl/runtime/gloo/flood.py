@@ -14,6 +14,7 @@ MOST_READINGS = 48
 UNSENT_NBYTES = 128 << 10
 # A chunk that has begun must be finished, so each is small beside what the link has carried so far.
 SMALLEST_CHUNK_NBYTES, CHUNK_SHARE = 16 << 10, 1 / 16
+_TCP_NOTSENT_LOWAT = 25  # Linux's number, which conda-forge's Python has no name for
 
 Readings = list[tuple[float, int]]
 """Times on this rank's clock, and the bytes that had come by each."""
@@ -64,7 +65,7 @@ def flood(flows: Sequence[Flow]) -> Steps:
         for flow in flows:
             flow.link.wake()
             # Or a slow link would take long to drain what the kernel had accepted.
-            flow.link.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_NBYTES)
+            flow.link.connection.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_NBYTES)
         while busy := [flow for flow in flows if flow.sending or flow.receiving]:
             if sum(flow.advance(filler) for flow in busy):
                 for flow in busy:  # or one that never has to wait would keep the others from being polled
@@ -77,4 +78,4 @@ def flood(flows: Sequence[Flow]) -> Steps:
         for flow in flows:
             flow.link.forget(flow.stream)
             with suppress(OSError):
-                flow.link.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)
+                flow.link.connection.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 0)

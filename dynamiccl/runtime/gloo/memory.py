@@ -4,6 +4,7 @@ Slots change hands by a record on a Unix socket. The kernel's locks order that r
 contents on every architecture, which plain flags in shared memory would not on ARM.
 """
 
+import ctypes
 import mmap
 import os
 import select
@@ -20,11 +21,19 @@ OUTBOX_NBYTES = 12 << 20
 """The most that one outbox takes, up to 64 peers."""
 SMALLEST_SLOT_NBYTES = 64 << 10
 SMALL_NBYTES = 64 << 10
+_MFD_CLOEXEC = 1
 _NO_SLOT = -1
 _RECORD = struct.Struct("=QQIhH")
 """A chunk's channel, tag, length and slot, and how many of the reader's own slots are free again."""
 _OFFER = struct.Struct("=I16s")
 """The size of a slot, and the last bytes of the memory, which prove that it is shared."""
+
+
+def _memfd() -> int:
+    """Through the C library, because conda-forge's Python has no `os.memfd_create`."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"dynamiccl", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _slots(memory: mmap.mmap, slot_nbytes: int) -> list[memoryview]:
@@ -39,7 +48,7 @@ class Outbox:
         count, self.slot_nbytes = SLOTS_PER_PEER * peers, LARGEST_CHUNK_NBYTES
         while self.slot_nbytes > max(SMALLEST_SLOT_NBYTES, OUTBOX_NBYTES // count):
             self.slot_nbytes //= 2
-        self._descriptor = os.memfd_create("dynamiccl")
+        self._descriptor = _memfd()
         os.fchmod(self._descriptor, 0o600)
         # Now, as an error, and not later as SIGBUS.
         os.posix_fallocate(self._descriptor, 0, count * self.slot_nbytes + _OFFER.size)
