@@ -348,6 +348,7 @@ def observing_takes_no_memory():
 
 def frees_everything(count=200):
     """For a group that goes to stock for good within this many calls."""
+    dist.barrier()  # by now the store's host has accepted every rank's clients
     process = psutil.Process()
     descriptors = process.num_fds()
     steps(count)

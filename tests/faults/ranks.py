@@ -395,7 +395,7 @@ def meets_strangers():
 
     sockets.listen = listen_and_knock
     train(arm="ring")
-    assert strangers
+    assert strangers or rank()  # a rank that only calls others never listens
     for stranger in strangers:
         with pytest.raises(ConnectionError):
             if not stranger.recv(1):
