@@ -18,6 +18,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import dynamiccl
@@ -416,6 +417,21 @@ def calls_at_exit(cold):
     if not cold:
         until_planned(), until_planned(group)
     atexit.register(at_exit)
+
+
+def other_nccl_backend():
+    """As torch's `nccl2` is: named for NCCL, but of another class."""
+    dynamiccl.enable()
+
+    def create(store, rank, size, timeout):
+        return FakeProcessGroup._create_internal(rank, size)
+
+    dist.Backend.register_backend("nccl-other", create, devices=["cpu"])
+    dist.init_process_group("nccl-other", store=tcp_store(), rank=rank(), world_size=2)
+    for _ in range(3):
+        dist.all_reduce(torch.ones(4))
+    say("called")
+    linger("1.called")
 
 
 # The user's own bugs

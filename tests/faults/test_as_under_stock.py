@@ -118,6 +118,11 @@ def test_calls_in_an_exit_handler(start, cold):
     assert all(job.heard(rank, "ended") for rank in range(3)) and len(job.warnings()) <= 1
 
 
+def test_another_backend_for_nccl_is_not_skipped_in_silence(start):
+    [warning] = start("cold.other_nccl_backend", size=2).succeeds().warnings()
+    assert "the backend nccl-other is not torch's ProcessGroupNCCL" in warning
+
+
 def test_torchs_own_checks_see_every_call(start):
     job = start("cold.detail", size=2).succeeds()
     assert not planned(job)
