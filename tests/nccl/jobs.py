@@ -19,10 +19,11 @@ from dynamiccl.runtime import leader, operators
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.nccl import gpu, timing
 from dynamiccl.tuning import budget, tuner
-from tests.nccl.stand_in import Event, StandIn
+from tests.nccl.stand_in import STOCK_CHOICE, Event, StandIn
 
 NUMEL = 1 << 14
 FAST_SECONDS = 0.003
+MOST_CALLS = 3000
 BUCKET = torch.empty(NUMEL)
 
 
@@ -87,6 +88,12 @@ def steps(nccl, count, within=None):
         previous = Event(nccl.stream)
 
 
+def steps_until(nccl, done):
+    """Rounds take wall time, so no count of steps is sure to hold them. All ranks stop alike."""
+    while not done(nccl.choices) and len(nccl.choices) < MOST_CALLS:
+        steps(nccl, 1)
+
+
 def plain(nccl, rank, start):
     start()
     steps(nccl, 40)
@@ -122,7 +129,8 @@ def passing_outputs(nccl, rank, start):
 
 def works_never_complete(nccl, rank, start):
     timing.DEADLINE_SECONDS, nccl.completes = 0.1, False
-    fast_tree(nccl, rank, start)
+    start()
+    steps_until(nccl, lambda choices: "tree/simple" in choices)
 
 
 def one_gpu_behind(nccl, rank, start):
@@ -134,7 +142,7 @@ def one_gpu_behind(nccl, rank, start):
         Event.query = lambda event: False
     steps(nccl, 40)
     Event.query = query
-    steps(nccl, 30)
+    steps_until(nccl, lambda choices: set(choices[100:]) - {STOCK_CHOICE})
 
 
 def one_short_of_memory(nccl, rank, start):

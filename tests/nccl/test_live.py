@@ -106,7 +106,7 @@ def test_works_that_never_complete_do_not_stop_the_tuning(tmp_path):
 def test_no_call_waits_for_a_peers_gpu(tmp_path):
     first, *others = launch(tmp_path, jobs.one_gpu_behind, mode="tune")
     assert all(rank.choices == first.choices for rank in others)
-    assert counted(first) == 160 and set(first.choices[100:]) != {STOCK_CHOICE}
+    assert counted(first) == len(first.choices) and set(first.choices[100:]) != {STOCK_CHOICE}
 
 
 def test_a_capture_is_not_counted_and_ends_the_tuning(tmp_path):

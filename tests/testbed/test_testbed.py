@@ -142,6 +142,8 @@ def test_torchrun_needs_no_flags(tmp_path):
         "x = torch.tensor([dist.get_rank() + 1])\n"
         "dist.all_reduce(x)\n"
         "os.write(1, f'{x.item()}\\n'.encode())\n"
+        # Or one of Gloo's threads may free `x` while Python shuts down, which aborts the process.
+        "dist.destroy_process_group()\n"
     )
     with Testbed({"network": PAIR | {"ranks_per_host": [2, 1]}}) as bed:
         done = bed.run([sys.executable, "-m", "torch.distributed.run", script], capture=True, timeout=300)
