@@ -13,7 +13,7 @@ from policies_worlds import KINDS, SHAPES, World
 from dynamiccl.bandit import POLICIES, Controller
 
 HERE = Path(__file__).parent
-# `adaptive` was tuned on mesh worlds with seeds below this.
+# `fit_adaptive.py` uses the seeds below this.
 FIRST_SEED = 1000
 SCREENING_SEEDS = 3
 FINALISTS = 6

@@ -41,7 +41,16 @@ def families(rng):
     return Network(loads, rng.uniform(0.02, 0.3, 4 * plans), 3), rng.integers(2000, 5000)
 
 
-SHAPES = {"mesh": mesh, "families": families}
+def routes(rng):
+    """12 to 20 arms, each as slow as the most congested of the one to three links that it uses."""
+    arms, links = rng.integers(12, 21), rng.integers(4, 7)
+    loads = np.zeros((arms, links))
+    for row in loads:
+        row[rng.choice(links, rng.integers(1, 4), replace=False)] = rng.uniform(1, 2.5)
+    return Network(loads, np.zeros(arms), np.inf), rng.integers(2000, 5000)
+
+
+SHAPES = {"mesh": mesh, "families": families, "routes": routes}
 
 
 def steady(rng, network, steps):

@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from dynamiccl.network.topology import Topology
 from dynamiccl.observe import Observers
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Changed, Event, Measured, Probed, Round, Started, Switched
+from dynamiccl.tuning.events import Changed, Event, Measured, Probed, Started, Switched, Waits
 
 RANKS, SIZES = 8, (2**12, 2**16, 2**20, 2**23)
 ARMS = ("stock", "hier:256k", "hier:64k", "ring:1m")
@@ -39,7 +39,7 @@ def events(round_seconds: float) -> Iterator[Event]:
             yield Measured(
                 now, "world", "all_reduce", size, arm, 2, 2 * size, durations, False, 0, arm, rates, 0
             )
-        yield Round(now, "world", round_seconds, tuple(rng.random() / 100 for _ in hosts))
+        yield Waits.of(now, "world", round_seconds, tuple(rng.random() / 100 for _ in hosts))
         if step % 100 == 0:
             yield Changed(now, "world", "all_reduce", SIZES[-1], arm, 2.8e7, 2e7)
             yield Switched(now, "world", "all_reduce", SIZES[-1], ARMS[0], arm)

@@ -24,9 +24,10 @@ import torch.distributed as dist
 
 import dynamiccl
 from dynamiccl.bandit import Policy
+from dynamiccl.constants import TUNING
 from dynamiccl.plans.plan import COLLECTIVES
-from dynamiccl.runtime.epochs import Epochs
-from dynamiccl.tuning import budget, choice, tuner
+from dynamiccl.tuning import budget, tuner
+from dynamiccl.tuning.intervals import Intervals
 
 GROUPS = [(0, 1, 2, 3), (0, 1, 2, 3), (1, 2, 3), (0, 2)]
 DTYPES = [torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.int32, torch.int64]
@@ -47,25 +48,25 @@ class Restless(Policy):
 
 
 def unsettle():
-    """Offers every plan, however poor, makes exploring free, and keeps epochs short."""
-    choice.MOST_PLANS = choice.MOST_PER_FAMILY = choice.HOPELESS_SECONDS = 100
+    """Offers every plan, however poor, makes exploring free, and keeps intervals short."""
+    TUNING.candidates_per_family = TUNING.candidate_seconds = 100
     budget.Budget.affords = lambda *_: True
-    tuner.EPOCH_SECONDS, tuner.ROUND_SHARE = 0.1, 1.0
+    TUNING.interval_seconds, TUNING.round_share = 0.1, 1.0
     tuner.Tuner._trial_pays = lambda *_: False
 
 
 def record_arms():
     """Returns a count of the calls on each arm, and of the times that a kind of call changed its arm."""
-    arms, latest, place = Counter(), {}, Epochs.place
+    arms, latest, place = Counter(), {}, Intervals.place
 
-    def counting(epochs, collective, nbytes):
-        arm, *_ = placed = place(epochs, collective, nbytes)
-        key = id(epochs), collective, nbytes.bit_length()
+    def counting(intervals, collective, nbytes):
+        arm, *_ = placed = place(intervals, collective, nbytes)
+        key = id(intervals), collective, nbytes.bit_length()
         arms.update([arm, "switches"] if latest.get(key, arm) != arm else [arm])
         latest[key] = arm
         return placed
 
-    Epochs.place = counting
+    Intervals.place = counting
     return arms
 
 

@@ -65,6 +65,7 @@ class Options:
         shared=True,
     )
     summary: str = _option("on", _switch, "on|off", "print a summary at exit (default: on)")
+    debug: str = _option("off", _switch, "on|off", "log each decision and caught error (default: off)")
     profile: str | None = _option(None, _path, "FILE", "start from what this file holds, and save to it")
     log: str | None = _option(None, _path, "DIR", "record decisions and measurements here")
     stop_file: str = _option(

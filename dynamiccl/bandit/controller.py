@@ -1,7 +1,7 @@
 """The controller: named arms and checked throughputs in front of a ledger and a policy."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from copy import copy
+from copy import copy, deepcopy
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -53,10 +53,8 @@ class Controller(Generic[Arm]):
         ewma = Ewma(alpha)
         if not isinstance(estimator, Estimator | None):
             raise InputError(f"estimator={estimator!r}: expected an Estimator, such as SampleMean()")
-        guesses: list[float | None] = [None] * len(self.arms)
-        for arm, prior in (priors or {}).items():
-            guesses[self._index(arm)] = number(f"priors[{arm!r}]", prior)
-        self._ledger = Ledger(estimator or ewma, guesses)
+        self._ledger = Ledger(estimator or ewma, [None] * len(self.arms))
+        self.set_priors(priors or {})
         self._rng = np.random.default_rng(seed)
         self.policy = make_policy(policy)
         if hasattr(self.policy, "ledger"):
@@ -78,13 +76,35 @@ class Controller(Generic[Arm]):
         index = self._index(arm)
         if type(throughput) is not float or not 0.0 <= throughput < inf:
             throughput = number("throughput", throughput)
-        self._ledger.record(index, throughput)
+        self._ledger.observe(index, throughput)
         self.policy.update(index, throughput)
+
+    def set_priors(self, priors: Mapping[Arm, float]) -> None:
+        """Replaces the guesses for these arms. No measurement is affected."""
+        guesses = {self._index(arm): number(f"priors[{arm!r}]", prior) for arm, prior in priors.items()}
+        self._ledger.priors = [guesses.get(index, old) for index, old in enumerate(self._ledger.priors)]
+
+    def forget(self, arm: Arm) -> None:
+        """The arm's next measurement is its first."""
+        self._ledger.means[index := self._index(arm)], self._ledger.counts[index] = 0.0, 0
+        self._ledger.detector.corrections[index] = None
+
+    def observe(self, arm: Arm, throughput: float) -> float | None:
+        """An update that the policy acts on at once. If it confirms a change, returns the old throughput."""
+        self.update(arm, throughput)
+        self.policy.review()
+        return self._ledger.detector.accumulate(self._indices[arm], float(throughput))
+
+    def suspects(self, arm: Arm) -> bool:
+        """Whether the arm's latest measurement may be the start of a change."""
+        detector = self._ledger.detector
+        return bool(detector.outliers[self._index(arm)]) or max(detector.rise, detector.fall) > 1
 
     @property
     def estimates(self) -> dict[Arm, float]:
         """Each arm's throughput. One not yet measured stands at its prior, or else at 0."""
-        return dict(zip(self.arms, self._ledger.estimates.tolist(), strict=True))
+        books = zip(self.arms, self._ledger.means, self._ledger.counts, self._ledger.priors, strict=True)
+        return {arm: mean if count else prior or 0.0 for arm, mean, count, prior in books}
 
     @property
     def pulls(self) -> dict[Arm, int]:
@@ -105,6 +125,7 @@ class Controller(Generic[Arm]):
             "priors": list(self._ledger.priors),
             "means": list(self._ledger.means),
             "counts": list(self._ledger.counts),
+            "detector": deepcopy(vars(self._ledger.detector)),
             "rng": self._rng.bit_generator.state,
             "policy_state": self.policy.state_dict(),
         }
@@ -128,6 +149,7 @@ class Controller(Generic[Arm]):
         self._ledger.priors = [None if prior is None else number("prior", prior) for prior in state["priors"]]
         self._ledger.means = [number("mean", mean) for mean in state["means"]]
         self._ledger.counts = [int(number("count", pulls)) for pulls in state["counts"]]
+        vars(self._ledger.detector).update(deepcopy(state.get("detector", {})))
         self._rng.bit_generator.state = state["rng"]
         self.policy.load_state_dict(state["policy_state"])
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dynamiccl.bandit.change_detector import ChangeDetector
 from dynamiccl.bandit.estimators import Estimator
 
 
@@ -24,6 +25,15 @@ class Ledger:
         if runs is None:
             # A single element of a list is several times quicker to update.
             self.means, self.counts = self.means.tolist(), self.counts.tolist()
+        self.detector = ChangeDetector(len(priors))
+
+    def observe(self, arm: int, reward: float) -> None:
+        """Records the throughput of a single bandit, and shows it to the change detector."""
+        if count := self.counts[arm]:
+            self.detector.observe(arm, reward, self.means, self.estimator.step(count + 1))
+        else:
+            self.detector.start(arm, reward)
+        self.record(arm, reward)
 
     def record(self, arm: Any, reward: Any) -> None:
         self.counts[arm] = n = self.counts[arm] + 1

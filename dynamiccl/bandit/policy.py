@@ -13,6 +13,9 @@ from dynamiccl.bandit.ledger import Ledger
 class Policy(ABC):
     """Chooses among arms numbered from 0. Only `select` must be written."""
 
+    reason = "the policy chose it"
+    """Why the latest selection was made, for the debug log."""
+
     def start(self, ledger: Ledger, rng: np.random.Generator) -> None:
         """Called before the first selection. Extend it to set up state."""
         self.ledger = ledger
@@ -24,6 +27,9 @@ class Policy(ABC):
 
     def update(self, arm: int, reward: float) -> None:  # noqa: B027
         """Called once the ledger has recorded the reward."""
+
+    def review(self) -> None:  # noqa: B027
+        """Called before the estimates are reported, at the end of a batch of updates."""
 
     def best(self) -> int:
         """The arm to use if exploration were over."""

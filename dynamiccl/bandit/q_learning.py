@@ -31,7 +31,7 @@ class QLearning(ScoringPolicy):
 
     def scores(self) -> np.ndarray:
         visits = self.visits[self.level]
-        values = np.where(visits > 0, self.values[self.level], self.peak)
+        values = np.where(visits > 0, self.values[self.level], np.maximum(self.peak, self._priors()))
         return values + self.k * self.peak / np.sqrt(visits + 1)
 
     def choose(self, allowed: np.ndarray | bool = True) -> np.ndarray:
@@ -61,4 +61,7 @@ class QLearning(ScoringPolicy):
         visited = self.visits[self.level] > 0
         if not visited.any():
             return super().best()
-        return int(np.where(visited, self.values[self.level], -np.inf).argmax())
+        return int(np.where(visited, self.values[self.level], self._priors()).argmax())
+
+    def _priors(self) -> np.ndarray:
+        return np.where(self.ledger.pulls > 0, 0.0, self.ledger.estimates)

@@ -4,7 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
+from dynamiccl.debug import set_debug
 from dynamiccl.errors import InputError
+from dynamiccl.options import Options
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -27,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--epsilon", dest="epsilons", action="extend", type=numbers, metavar="E,E...", help="sweep epsilon")
     add("--seed", type=int, metavar="N", help="the same seed gives the same results (default: 0)")
     add("--runs", type=int, metavar="N", help="runs of each policy (default: 5)")
+    add("--model-error", type=float, metavar="E", help="how far the cost model errs (default: 0.1)")
     add("--profile", type=Path, metavar="FILE", help="use the network that a job measured and saved here")
     add("--json", action="store_true", help="print the results as JSON")
     add("--plot", type=Path, metavar="FILE", help=f"draw them too ({', '.join(PLOT_SUFFIXES)})")
@@ -51,6 +54,7 @@ def main(args: argparse.Namespace) -> None:
     from dynamiccl.simulation import simulate
     from dynamiccl.simulation.table import print_results
 
+    set_debug(Options.load({}).debug == "on")
     given = {key: value for key, value in vars(args).items() if value is not None}
     keywords = {key: given[key] for key in given.keys() - {"list", "json", "plot"}}
     console = Console(stderr=True)

@@ -1,7 +1,7 @@
 """NCCL's arms and their names: "stock", "ring/simple", "tree/ll128/8"."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from dynamiccl.errors import InputError
 from dynamiccl.plans.stock import STOCK
@@ -20,6 +20,8 @@ OWN_CHANNELS = ("collnet_direct", "collnet_chain", "nvls")
 class Arm:
     """A forced choice. Stock forces nothing, and is `None` wherever an `Arm` may stand."""
 
+    backend: ClassVar = "nccl"
+
     algorithm: str
     protocol: str
     channels: int = 0
@@ -36,8 +38,13 @@ class Arm:
             raise InputError(f"arm {self.name!r}: {self.algorithm} takes no channel count")
 
     @property
+    def pair(self) -> str:
+        """The algorithm and protocol, which is what NCCL offers or withholds."""
+        return f"{self.algorithm}/{self.protocol}"
+
+    @property
     def name(self) -> str:
-        return f"{self.algorithm}/{self.protocol}" + (f"/{self.channels}" if self.channels else "")
+        return self.pair + (f"/{self.channels}" if self.channels else "")
 
     @classmethod
     def parse(cls, name: str) -> Self | None:

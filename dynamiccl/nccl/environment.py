@@ -3,9 +3,9 @@
 import ctypes
 import errno
 import os
-from contextlib import suppress
 from pathlib import Path
 
+from dynamiccl.debug import ignored, log_error
 from dynamiccl.errors import InputError
 from dynamiccl.nccl.plugin import plugin_path
 
@@ -31,6 +31,7 @@ def prepare_environment() -> str | None:
         if reason := _unnamed_tuner(settings):
             return reason
     except OSError as error:
+        log_error(error)
         return f"an NCCL plugin that may hold a tuner could not be inspected ({error})"
     os.environ["NCCL_TUNER_PLUGIN"] = str(ours)
     return None
@@ -40,7 +41,7 @@ def _settings() -> dict[str, str]:
     """NCCL's view: the environment, then the user's file, then the system's. The first value wins."""
     settings = dict(os.environ)
     for path in Path(settings.get("NCCL_CONF_FILE") or f"{settings.get('HOME')}/.nccl.conf"), SYSTEM_CONF:
-        with suppress(OSError):
+        with ignored(OSError):
             for line in path.read_text(errors="replace").splitlines():
                 name, equals, value = line.partition("=")
                 if equals:

@@ -19,6 +19,7 @@ MAX_RANKS = 4096
 MAX_STEPS = 1_000_000
 MAX_SIZES = 64
 MAX_NAMES = 256
+MAX_MODEL_ERROR = 0.9
 # A ramp is a staircase, so that the testbed reshapes a link, and the simulator costs its plans, this often.
 RAMP_STAIRS = 16
 
@@ -153,11 +154,16 @@ class Workload(Section):
 
 
 class Noise(Section):
-    """Every time is multiplied by log-normal jitter, and now and then by a spike."""
+    """Every time is multiplied by log-normal jitter, and now and then by a spike.
+
+    `model_error` is how far the cost model may fall short of a true time, as a share of it.
+    """
 
     jitter: Annotated[Number, Field(ge=0, le=1)] = 0.05
     spike_chance: Annotated[Number, Field(ge=0, le=1)] = 0.0
     spike_factor: tuple[Number, Number] = (2.0, 6.0)
+    model_error: Annotated[Number, Field(ge=0, le=MAX_MODEL_ERROR)] = 0.1
+    model_error_every: Annotated[Time, Field(gt=0)] | None = None
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

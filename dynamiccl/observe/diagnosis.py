@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dynamiccl.observe.history import History
-from dynamiccl.observe.links import Link, links, normal_rate, rack_hosts, slow_links
-from dynamiccl.observe.records import STOCK, Probe
+from dynamiccl.observe.links import NamedLink, links, normal_rate, rack_hosts, slow_links
+from dynamiccl.observe.records import STOCK
 from dynamiccl.observe.stragglers import find_stragglers
 from dynamiccl.observe.wording import (
     arm_text,
@@ -18,6 +18,7 @@ from dynamiccl.observe.wording import (
     unprobed_text,
     workload_text,
 )
+from dynamiccl.tuning.events import Probed
 from dynamiccl.units import rate_text, size_text, time_text
 
 MAX_OF_A_KIND = 5
@@ -80,7 +81,7 @@ def _verdict(history: History) -> str:
 
 def _slow_links(history: History) -> Iterator[str]:
     probes = history.widest_probes
-    seen: dict[tuple[str, ...], tuple[Link, Probe]] = {}
+    seen: dict[tuple[str, ...], tuple[NamedLink, Probed]] = {}
     for probe in reversed(probes):
         for link in slow_links(probe.topology):
             seen.setdefault(link.hosts, (link, probe))

@@ -1,6 +1,5 @@
 """Offers the metrics on a port, in a node-exporter textfile, or in the user's own registry."""
 
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 
+from dynamiccl.debug import log_error, logger
 from dynamiccl.observe.log import CLOSE_SECONDS
 from dynamiccl.observe.metrics import Metrics
 from dynamiccl.observe.tally import Tally
@@ -16,7 +16,6 @@ from dynamiccl.options import Options
 
 TEXTFILE_SECONDS = 5.0
 
-_log = logging.getLogger("dynamiccl")
 # Metrics stay in a user's registry after the run, to be read or pushed, until the next run replaces them.
 _registered: WeakKeyDictionary[CollectorRegistry, Metrics] = WeakKeyDictionary()
 
@@ -49,7 +48,8 @@ def _serve(registry: CollectorRegistry, address: str, port: int, outputs: ExitSt
             raise OSError("no such port")
         server, _ = start_http_server(port, address, registry)
     except (OSError, UnicodeError) as error:
-        _log.warning("dynamiccl: no metrics on %s:%d (%s); training goes on", address, port, error)
+        log_error(error)
+        logger.warning("dynamiccl: no metrics on %s:%d (%s); training goes on", address, port, error)
     else:
         outputs.callback(server.server_close)
         outputs.callback(server.shutdown)
@@ -66,8 +66,11 @@ def _keep_writing(registry: CollectorRegistry, path: Path, outputs: ExitStack) -
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_to_textfile(str(path), registry)
             except Exception as error:
+                log_error(error)
                 if not warned:
-                    _log.warning("dynamiccl: cannot write metrics to %s (%s); training goes on", path, error)
+                    logger.warning(
+                        "dynamiccl: cannot write metrics to %s (%s); training goes on", path, error
+                    )
                 warned = True
 
     thread = threading.Thread(target=run, name="dynamiccl-textfile", daemon=True)

@@ -5,8 +5,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from dynamiccl.errors import InputError
-from dynamiccl.observe.records import Calls, Change, End, Members, Probe, Record, Suspension, Switch, Waits
-from dynamiccl.observe.runs import Run, read_records
+from dynamiccl.observe.records import Calls, End, Record
+from dynamiccl.observe.runs import LoggedRun, read_records
+from dynamiccl.tuning.events import Changed, Probed, Started, Suspended, Switched, Waits
 
 KEPT_EVENTS = 50
 # A rank that lags for a stretch this long would vanish in the sums of a long job.
@@ -31,29 +32,29 @@ class Series:
 
 
 class History:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: LoggedRun) -> None:
         self.run = run
         self.start, self.end = math.inf, -math.inf
-        self.members: dict[tuple[str, int], Members] = {}
+        self.members: dict[tuple[str, int], Started] = {}
         """By the group's name and size, as are the stretches."""
         self.stretches: dict[tuple[str, int], list[Waits]] = {}
         self.series: dict[tuple[str, str, int], Series] = {}
         self.change_times: dict[tuple[str, str, int], list[float]] = {}
-        self.probes: dict[str, list[Probe]] = {}
-        self.changes: list[Change] = []
-        self.suspensions: dict[str, Suspension] = {}
+        self.probes: dict[str, list[Probed]] = {}
+        self.changes: list[Changed] = []
+        self.suspensions: dict[str, Suspended] = {}
         self.change_count = self.switch_count = self.damaged_count = self.unfinished_count = 0
         self.first_damage = ""
         for _, path in run.files:
             finished = False
-            latest_changes: deque[Change] = deque(maxlen=KEPT_EVENTS)
+            latest_changes: deque[Changed] = deque(maxlen=KEPT_EVENTS)
             for number, record in read_records(path):
                 if isinstance(record, End):
                     finished = True
                 elif record is None or not self._add(record):
                     self.damaged_count += 1
                     self.first_damage = self.first_damage or f"{path.name}:{number}"
-                elif isinstance(record, Change):
+                elif isinstance(record, Changed):
                     latest_changes.append(record)
             self.unfinished_count += not finished
             self.changes = sorted([*self.changes, *latest_changes], key=lambda c: c.time)[-KEPT_EVENTS:]
@@ -66,11 +67,11 @@ class History:
         return self.end - self.start
 
     @property
-    def widest(self) -> Members:
+    def widest(self) -> Started:
         return max(self.members.values(), key=lambda members: len(members.ranks))
 
     @property
-    def widest_probes(self) -> list[Probe]:
+    def widest_probes(self) -> list[Probed]:
         """Groups share one map of the network, and the group on the most hosts sees the most of it."""
         return max(self.probes.values(), key=lambda probes: len(probes[-1].topology.host_names), default=[])
 
@@ -96,20 +97,20 @@ class History:
                 if stretches and stretches[-1].seconds < STRETCH_SECONDS:
                     record.absorb(stretches.pop())
                 stretches.append(record)
-            case Switch():
+            case Switched():
                 self.switch_count += record.count
-            case Change():
+            case Changed():
                 self.change_count += record.count
                 self.change_times.setdefault((record.group, record.collective, record.size), []).append(
                     record.time
                 )
-            case Members():
+            case Started():
                 if len(record.ranks) != len(record.hosts):
                     return False
                 self.members[record.group, len(record.ranks)] = record
-            case Probe():
+            case Probed():
                 self.probes.setdefault(record.group, []).append(record)
-            case Suspension():
+            case Suspended():
                 self.suspensions[record.group] = record
         if record.time < self.start:
             self.start = record.time

@@ -1,17 +1,17 @@
 """Writes a process's events as JSON Lines, summed into windows so that the rate is bounded."""
 
 import json
-import logging
 import os
 import threading
 import time
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TextIO
 
+from dynamiccl.debug import log_error, logger
 from dynamiccl.observe import records
 from dynamiccl.tuning import events
 
@@ -21,14 +21,6 @@ RECORDS_PER_SECOND = 20
 BACKLOG_RECORDS = 10_000
 CLOSE_SECONDS = 10.0
 LAUNCH_VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")
-
-_PLAIN: dict[type, Any] = {
-    events.Started: records.Members,
-    events.Probed: records.Probe,
-    events.Switched: records.Switch,
-    events.Changed: records.Change,
-    events.Suspended: records.Suspension,
-}
 
 
 class LogWriter:
@@ -44,9 +36,9 @@ class LogWriter:
         self._thread = threading.Thread(target=self._run, name="dynamiccl-log", daemon=True)
         self._thread.start()
 
-    def add(self, event: events.Event, stock_stale: bool) -> None:
+    def add(self, event: events.Event) -> None:
         self._raise_failure()
-        record = _record(event, stock_stale)
+        record: Any = records.Calls.of(event) if isinstance(event, events.Measured) else replace(event)
         key = _key(record)
         with self._lock:
             if self._closed:
@@ -104,6 +96,7 @@ class LogWriter:
                         _write(file, batch)
                     _write(file, [records.End()])
         except OSError as error:
+            log_error(error)
             self._warn(error)
         except Exception as error:
             self._failure = error
@@ -117,22 +110,12 @@ class LogWriter:
         return (self._directory / name).open("x", encoding="utf-8")
 
     def _warn(self, cause: object) -> None:
-        logging.getLogger("dynamiccl").warning(
-            "dynamiccl: the log in %s stops here (%s); training goes on", self._directory, cause
-        )
+        logger.warning("dynamiccl: the log in %s stops here (%s); training goes on", self._directory, cause)
 
     def _raise_failure(self) -> None:
         if failure := self._failure:
             self._failure = None
             raise failure
-
-
-def _record(event: events.Event, stock_stale: bool) -> Any:
-    if isinstance(event, events.Measured):
-        return records.Calls.of(event, stock_stale)
-    if isinstance(event, events.Round):
-        return records.Waits.of(event)
-    return _PLAIN[type(event)](**vars(event))
 
 
 def _key(record: records.Record) -> tuple:

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from dynamiccl.observe.links import links
-from dynamiccl.observe.tally import DURATION_BOUNDS_SECONDS, Group, Tally, Workload
+from dynamiccl.observe.tally import DURATION_BOUNDS_SECONDS, GroupTally, Tally, WorkloadTally
 
 MAX_INTERFACES = 16
 
@@ -83,7 +83,7 @@ def _family(name: str) -> Metric:
     return Metric(f"dynamiccl_{name.removesuffix('_total')}", HELP[name], kind)
 
 
-def _workload_samples(workload: Workload, group: Group | None) -> Samples:
+def _workload_samples(workload: WorkloadTally, group: GroupTally | None) -> Samples:
     latest, total, pulls = workload.latest, workload.total, dict(workload.pulls)
     if not (latest and total):
         return
@@ -111,7 +111,7 @@ def _workload_samples(workload: Workload, group: Group | None) -> Samples:
         yield "stock_age_seconds", {}, max(0.0, group.time - latest.stock_time)
 
 
-def _group_samples(group: Group) -> Samples:
+def _group_samples(group: GroupTally) -> Samples:
     members, waits, topology = group.members, group.waits, group.topology
     yield "probe_seconds_total", {}, group.probe_seconds
     yield "suspensions_total", {}, group.suspensions

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dynamiccl.observe.log import LogWriter
-from dynamiccl.observe.staleness import Staleness
 from dynamiccl.observe.summary import summarize
 from dynamiccl.observe.tally import Tally
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Event, Measured, Round
+from dynamiccl.tuning.events import Event
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -31,7 +30,6 @@ class Observers:
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._tally = Tally()
-        self._staleness = Staleness()
         self._log = LogWriter(Path(options.log), rank) if options.log else None
         self._outputs = ExitStack()
         if registry is not None or options.metrics_port or options.metrics_textfile:
@@ -42,13 +40,10 @@ class Observers:
             self._outputs.callback(self._log.close)
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Round) and not event.waits:  # A group's last round measures none.
-            return
         with self._lock:
-            stock_stale = isinstance(event, Measured) and self._staleness.check(event)
-            self._tally.add(event, stock_stale)
+            self._tally.add(event)
         if self._log:
-            self._log.add(event, stock_stale)
+            self._log.add(event)
 
     def summary(self) -> str:
         """A few lines on the network and the arms in use. Empty if there were no events."""

@@ -1,11 +1,12 @@
-"""The log's format: one JSON object a line. A record covers the events of about a second."""
+"""The log's format: one JSON object a line. A record covers the events of about a second.
+
+Every event but `Measured` is its own record.
+"""
 
 from dataclasses import dataclass
-from operator import add
 from typing import Literal, Self
 
-from dynamiccl.network.topology import Topology
-from dynamiccl.tuning.events import Measured, Round
+from dynamiccl.tuning.events import Changed, Measured, Probed, Started, Suspended, Switched, Waits
 
 FORMAT = "dynamiccl-log"
 VERSION = 1
@@ -22,32 +23,6 @@ class Header:
     started: float
     format: str = FORMAT
     version: int = VERSION
-
-
-@dataclass
-class Members:
-    time: float
-    group: str
-    ranks: tuple[int, ...]
-    hosts: tuple[str, ...]
-    backend: str
-    mode: str
-    policy: str
-    kind: Literal["members"] = "members"
-
-
-@dataclass
-class Probe:
-    time: float
-    group: str
-    topology: Topology
-    seconds: float
-    nbytes: int
-    kind: Literal["probe"] = "probe"
-
-    def absorb(self, earlier: Self) -> None:
-        self.seconds += earlier.seconds
-        self.nbytes += earlier.nbytes
 
 
 @dataclass
@@ -75,11 +50,11 @@ class Calls:
     kind: Literal["calls"] = "calls"
 
     @classmethod
-    def of(cls, event: Measured, stock_stale: bool) -> Self:
+    def of(cls, event: Measured) -> Self:
         own = event.estimates.get(event.arm)
         stock = None if event.stock_time is None else event.estimates.get(STOCK)
         seconds = event.nbytes / own if own else 0.0
-        saved_seconds = event.nbytes / stock - seconds if own and stock and not stock_stale else None
+        saved_seconds = event.nbytes / stock - seconds if own and stock and not event.stock_stale else None
         return cls(
             event.time,
             event.group,
@@ -95,7 +70,7 @@ class Calls:
             event.best,
             event.estimates.get(event.best) or None,
             stock or None,
-            stock_stale,
+            event.stock_stale,
         )
 
     def absorb(self, earlier: Self) -> None:
@@ -114,75 +89,10 @@ class Calls:
 
 
 @dataclass
-class Waits:
-    """Sums over some rounds."""
-
-    time: float
-    group: str
-    rounds: int
-    seconds: float
-    waits: list[float]
-    last: list[int]
-    """For each member, the rounds in which it was the one most waited for."""
-    kind: Literal["waits"] = "waits"
-
-    @classmethod
-    def of(cls, event: Round) -> Self:
-        longest = max(event.waits, default=0.0)
-        last = [int(0 < wait == longest) for wait in event.waits]
-        return cls(event.time, event.group, 1, event.seconds, list(event.waits), last)
-
-    def absorb(self, earlier: Self) -> None:
-        self.rounds += earlier.rounds
-        self.seconds += earlier.seconds
-        self.waits = list(map(add, self.waits, earlier.waits))
-        self.last = list(map(add, self.last, earlier.last))
-
-
-@dataclass
-class Switch:
-    time: float
-    group: str
-    collective: str
-    size: int
-    old: str
-    new: str
-    count: int = 1
-    kind: Literal["switch"] = "switch"
-
-    def absorb(self, earlier: Self) -> None:
-        self.old, self.count = earlier.old, self.count + earlier.count
-
-
-@dataclass
-class Change:
-    time: float
-    group: str
-    collective: str
-    size: int
-    arm: str
-    before: float
-    after: float
-    count: int = 1
-    kind: Literal["change"] = "change"
-
-    def absorb(self, earlier: Self) -> None:
-        self.before, self.count = earlier.before, self.count + earlier.count
-
-
-@dataclass
-class Suspension:
-    time: float
-    group: str
-    reason: str
-    kind: Literal["suspension"] = "suspension"
-
-
-@dataclass
 class End:
     """The process closed its log."""
 
     kind: Literal["end"] = "end"
 
 
-Record = Members | Probe | Calls | Waits | Switch | Change | Suspension
+Record = Started | Probed | Calls | Waits | Switched | Changed | Suspended

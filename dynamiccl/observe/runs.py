@@ -26,7 +26,7 @@ _RECORD: TypeAdapter[Record | End] = TypeAdapter(
 
 
 @dataclass
-class Run:
+class LoggedRun:
     """One launch: a file from each process that led a group, earliest first."""
 
     files: list[tuple[Header, Path]]
@@ -40,7 +40,7 @@ class Run:
         return f"{datetime.fromtimestamp(self.started, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def find_runs(source: Path) -> list[Run]:
+def find_runs(source: Path) -> list[LoggedRun]:
     """The runs in a directory, or the one in a file. Oldest first."""
     jobs = defaultdict(list)
     for path in sorted(source.glob("*.jsonl")) if source.is_dir() else [source]:
@@ -56,7 +56,7 @@ def find_runs(source: Path) -> list[Run]:
         files = pending.pop()
         gaps = [later.started - earlier.started for (earlier, _), (later, _) in pairwise(files)]
         if len({header.rank for header, _ in files}) == len(files) and max(gaps, default=0) < LAUNCH_SECONDS:
-            runs.append(Run(files))
+            runs.append(LoggedRun(files))
         else:
             cut = gaps.index(max(gaps)) + 1
             pending += [files[:cut], files[cut:]]

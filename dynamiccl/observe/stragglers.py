@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from dynamiccl.observe.history import History
-from dynamiccl.observe.records import Members, Waits
+from dynamiccl.tuning.events import Started, Waits
 
 MIN_SHARE = 0.1
 """Of wall time spent waiting for the rank."""
@@ -26,7 +26,7 @@ class Straggler:
     """The stretches in which it lagged, summed."""
 
 
-def group_waits(history: History) -> Iterator[tuple[Members, Waits]]:
+def group_waits(history: History) -> Iterator[tuple[Started, Waits]]:
     """Each group's waits over the whole run, widest group first."""
     for key in sorted(history.stretches.keys() & history.members.keys(), key=lambda key: (-key[1], key)):
         yield history.members[key], _sum(history.stretches[key])

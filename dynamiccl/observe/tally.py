@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dynamiccl.network.topology import Topology
-from dynamiccl.observe.records import STOCK, Calls, Waits
-from dynamiccl.tuning.events import Changed, Event, Measured, Probed, Round, Started, Suspended, Switched
+from dynamiccl.observe.records import STOCK, Calls
+from dynamiccl.tuning.events import Changed, Event, Measured, Probed, Started, Suspended, Switched, Waits
 
 MAX_GROUPS = 32
 MAX_WORKLOADS = 256
@@ -16,7 +16,7 @@ DURATION_BOUNDS_SECONDS = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.
 
 
 @dataclass
-class Group:
+class GroupTally:
     time: float = 0.0
     members: Started | None = None
     topology: Topology | None = None
@@ -27,7 +27,7 @@ class Group:
 
 
 @dataclass
-class Workload:
+class WorkloadTally:
     """One collective at one size class in one group."""
 
     latest: Measured | None = None
@@ -39,8 +39,8 @@ class Workload:
     duration_counts: list[int] = field(default_factory=lambda: [0] * (len(DURATION_BOUNDS_SECONDS) + 1))
     duration_seconds: float = 0.0
 
-    def add(self, event: Measured, stock_stale: bool) -> None:
-        total = Calls.of(event, stock_stale)
+    def add(self, event: Measured) -> None:
+        total = Calls.of(event)
         if self.total:
             total.absorb(self.total)
         self.latest, self.total = event, total
@@ -55,21 +55,21 @@ class Tally:
     """Takes one writer at a time. A reader needs no lock if it copies a dict before it iterates."""
 
     def __init__(self) -> None:
-        self.groups: dict[str, Group] = {}
-        self.workloads: dict[tuple[str, str, str], Workload] = {}
+        self.groups: dict[str, GroupTally] = {}
+        self.workloads: dict[tuple[str, str, str], WorkloadTally] = {}
         """By group, collective and size. Past the limits, calls are counted under `OTHER`."""
 
-    def add(self, event: Event, stock_stale: bool) -> None:
+    def add(self, event: Event) -> None:
         # A group past the limit gets a record that is thrown away.
-        group = self.groups.get(event.group) or Group()
+        group = self.groups.get(event.group) or GroupTally()
         if len(self.groups) < MAX_GROUPS:
             self.groups[event.group] = group
         group.time = event.time
         match event:
             case Measured():
-                self._workload(event).add(event, stock_stale)
-            case Round():
-                waits = Waits.of(event)
+                self._workload(event).add(event)
+            case Waits():
+                waits = replace(event)
                 if group.waits:
                     waits.absorb(group.waits)
                 group.waits = waits
@@ -89,11 +89,11 @@ class Tally:
                 group.suspensions += 1
                 group.suspension_reason = event.reason
 
-    def _workload(self, event: Measured | Switched | Changed) -> Workload:
+    def _workload(self, event: Measured | Switched | Changed) -> WorkloadTally:
         key = (event.group, event.collective, str(event.size))
         full = len(self.workloads) >= MAX_WORKLOADS or event.group not in self.groups
         if full and key not in self.workloads:
             key = (OTHER, event.collective, OTHER)
         if key not in self.workloads:
-            self.workloads[key] = Workload()
+            self.workloads[key] = WorkloadTally()
         return self.workloads[key]

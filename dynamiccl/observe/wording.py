@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from dynamiccl.network.topology import Topology
 from dynamiccl.observe.links import links
-from dynamiccl.observe.records import STOCK, Calls, Change
+from dynamiccl.observe.records import STOCK, Calls
+from dynamiccl.tuning.events import Changed
 from dynamiccl.units import rate_text, size_text
 
 
@@ -20,7 +21,7 @@ def group_text(group: str) -> str:
     return f"group {few_text(group.split(','))}"
 
 
-def workload_text(record: Calls | Change) -> str:
+def workload_text(record: Calls | Changed) -> str:
     where = "" if record.group == "world" else f" in {group_text(record.group)}"
     return f"{record.collective} of up to {size_text(record.size)}{where}"
 

@@ -2,7 +2,7 @@
 
 from dynamiccl.plans.cost import wire_limit_seconds
 from dynamiccl.plans.plan import COLLECTIVES, Plan
-from dynamiccl.plans.planner import FAMILIES, Planner, parse_arm
+from dynamiccl.plans.planner import FAMILIES, GlooArm, Planner
 from dynamiccl.plans.stock import STOCK
 
-__all__ = ["COLLECTIVES", "FAMILIES", "STOCK", "Plan", "Planner", "parse_arm", "wire_limit_seconds"]
+__all__ = ["COLLECTIVES", "FAMILIES", "STOCK", "GlooArm", "Plan", "Planner", "wire_limit_seconds"]

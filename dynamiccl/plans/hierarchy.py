@@ -87,9 +87,15 @@ def _heads(group_of: Ints, units: Ints, tops: Ints, shares: Ints) -> Ints:
 
 
 def _balance(rates: Sequence[float], slope: int, tolerance: float) -> list[float]:
-    """Shares that make all links finish together, where a share w loads its link with 1 + slope·w messages.
+    """How much of the message each of k hosts or racks should sum, so that the slowest link ends soonest.
 
-    A link that is the bottleneck with no share at all gets none.
+    One that sums a share w sends the other 1 − w away, and its w of the result to k − 1 others. So its link
+    carries 1 + (k − 2)·w messages each way. A host that also takes its share to other racks carries w more.
+    Either way the load is 1 + slope·w.
+
+    If all links end at time T, then 1 + slope·wᵢ = T·rᵢ, so wᵢ = (T·rᵢ − 1) / slope. The shares add up to 1,
+    so T = (slope + k) / Σrᵢ. A link with T·rᵢ < 1 would need a negative share: it gets none, and T is
+    found again without it. With no slope, the shares make no difference.
     """
     if slope <= 0:
         return [1 / len(rates)] * len(rates)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar, Self
+from zlib import crc32
 
 import numpy as np
 
 from dynamiccl.errors import InputError
 from dynamiccl.network.topology import Topology
+from dynamiccl.plans.candidates import Candidate
 from dynamiccl.plans.cost import GLOO, OURS, Load
 from dynamiccl.plans.hierarchy import hierarchy, leaders
 from dynamiccl.plans.plan import Plan, Trees
@@ -40,15 +43,32 @@ FAMILIES = {
 }
 
 
-def parse_arm(arm: str) -> tuple[str, int]:
-    """The family and chunk size that a name such as 'hier' or 'hier:64k' stands for."""
-    family, _, chunk = arm.partition(":")
-    if family not in FAMILIES or (chunk or DEFAULT_CHUNK) not in CHUNK_NBYTES:
-        raise InputError(
-            f"unknown arm {arm!r}: expected {STOCK}, or one of {', '.join(FAMILIES)}, "
-            f"optionally followed by :{', :'.join(CHUNK_NBYTES)}"
-        )
-    return family, CHUNK_NBYTES[chunk or DEFAULT_CHUNK]
+@dataclass(frozen=True)
+class GlooArm:
+    """A plan, named like 'hier' or 'hier:64k'."""
+
+    backend: ClassVar = "gloo"
+
+    family: str
+    chunk: str = DEFAULT_CHUNK
+
+    @property
+    def name(self) -> str:
+        return self.family if self.chunk == DEFAULT_CHUNK else f"{self.family}:{self.chunk}"
+
+    @classmethod
+    def parse(cls, name: str) -> Self:
+        family, _, chunk = name.partition(":")
+        if family not in FAMILIES or (chunk or DEFAULT_CHUNK) not in CHUNK_NBYTES:
+            raise InputError(
+                f"unknown arm {name!r}: expected {STOCK}, or one of {', '.join(FAMILIES)}, "
+                f"optionally followed by :{', :'.join(CHUNK_NBYTES)}"
+            )
+        return cls(family, chunk or DEFAULT_CHUNK)
+
+
+def family_of(arm: str) -> str:
+    return STOCK if arm == STOCK else GlooArm.parse(arm).family
 
 
 class Planner:
@@ -63,7 +83,8 @@ class Planner:
         self._loads: dict[tuple, list[tuple[Plan, Load]]] = {}
 
     def plan(self, arm: str, collective: str, root: int = 0) -> Plan:
-        name, chunk_nbytes = parse_arm(arm)
+        parsed = GlooArm.parse(arm)
+        name, chunk_nbytes = parsed.family, CHUNK_NBYTES[parsed.chunk]
         key = name, collective, root
         if key not in self._trees:
             self._trees[key] = FAMILIES[name].trees(collective, self.topology, root)
@@ -74,7 +95,7 @@ class Planner:
     def seconds(self, arm: str, collective: str, nbytes: int, network: Topology | None = None) -> float:
         """The arm's predicted time. `network` prices it on another topology than it was planned for."""
         network = network or self.topology
-        key = arm.partition(":")[0], collective, network.host_of_rank, network.rack_of_host
+        key = family_of(arm), collective, network.host_of_rank, network.rack_of_host
         if key not in self._loads:
             plans = stock_plans(collective, network.size) if arm == STOCK else [self.plan(arm, collective)]
             self._loads[key] = [(plan, Load(plan.collective, plan.trees, network)) for plan in plans]
@@ -90,12 +111,28 @@ class Planner:
         for name, family in FAMILIES.items():
             if family.local and not one_host:
                 continue
-            for arm in (name, *(f"{name}:{chunk}" for chunk in CHUNK_NBYTES if chunk != DEFAULT_CHUNK)):
+            for arm in (GlooArm(name, chunk).name for chunk in dict.fromkeys([DEFAULT_CHUNK, *CHUNK_NBYTES])):
                 plan = self.plan(arm, collective)
                 if not any(_alike(plan, other, nbytes) for other in seen):
                     seen.append(plan)
                     arms.append(arm)
         return {arm: self.seconds(arm, collective, nbytes) for arm in arms}
+
+    def candidates(self, collective: str, nbytes: int) -> dict[str, Candidate]:
+        predicted = self.arms(collective, nbytes)
+        plans = {
+            family: self._digest(family, collective) for family in set(map(family_of, predicted)) - {STOCK}
+        }
+        return {
+            arm: Candidate(seconds, family := family_of(arm), plans.get(family))
+            for arm, seconds in predicted.items()
+        }
+
+    def _digest(self, family: str, collective: str) -> int:
+        """Of the trees, and of their shares to a few percent, which is as well as a probe can tell them."""
+        trees = self.plan(family, collective).trees
+        shares = np.rint(16 * trees.shares / trees.shares.max())
+        return crc32(shares.tobytes(), crc32(trees.parents.tobytes()))
 
 
 def _alike(plan: Plan, other: Plan, nbytes: int) -> bool:

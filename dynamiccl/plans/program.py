@@ -38,6 +38,20 @@ class Program:
 
 
 def compile_program(plan: Plan, rank: int, count: int, itemsize: int) -> Program:
+    """Gives each transfer a time on the common clock, and sorts each link's transfers by it.
+
+    1. An edge has a level. Going up it is the sender's height, so a rank's children come before it. Going
+       down it is the tallest tree's height plus the sender's depth, so it comes after the whole way up.
+    2. A slice of p pieces starts piece i at i·f/p, where f is the pieces of the smallest slice. So every
+       slice runs from 0 to f, and a link carries each in proportion to its size.
+    3. Piece i crosses level l at i·f/p + l·lead. What it depends on is the same piece at a lower level,
+       and so is earlier. A link that carries two levels has `lead` chunks of the first to send while it
+       waits for the second, and so stays busy.
+    4. At one time the higher level goes first, which finishes old chunks before it starts new ones.
+
+    Both ends compute the same time for a transfer. So the earliest one that is not done heads its queue at
+    both, with its inputs ready, and the plan cannot deadlock.
+    """
     trees = plan.trees
     shares = [0, *accumulate(trees.shares.tolist())]
     chunk_items = max(1, plan.chunk_nbytes // itemsize)

@@ -1,15 +1,14 @@
-"""The only user of torch: interception, execution, probing and agreement."""
+"""The only user of torch: interception, Works, groups, and the Gloo and NCCL engines."""
 
-import logging
 import sys
 from typing import TYPE_CHECKING, Any
 
 from dynamiccl.bandit import make_policy
+from dynamiccl.debug import log_error, logger, set_debug
 from dynamiccl.errors import InputError
 from dynamiccl.imports import own_imports
-from dynamiccl.nccl.arms import Arm
 from dynamiccl.options import Options
-from dynamiccl.plans import STOCK, parse_arm
+from dynamiccl.runtime.arms import parse_arm
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -25,8 +24,8 @@ def check(options: Options) -> Options:
     # A policy of the user's own may be importable only from the script's folder.
     if "." not in options.policy.partition(":")[0]:
         make_policy(options.policy)
-    if options.arm and options.arm != STOCK:
-        (Arm.parse if "/" in options.arm else parse_arm)(options.arm)
+    if options.arm:
+        parse_arm(options.arm)
     return options
 
 
@@ -41,6 +40,7 @@ def enable(*, registry: "CollectorRegistry | None" = None, **keywords: Any) -> N
     options = check(Options.load(keywords))
     if _process and _process.job and (options, registry) != (_process.options, _process.registry):
         raise InputError("dynamiccl's options cannot change after the first collective")
+    set_debug(options.debug == "on")
     if _process:
         _process.registry, _process.options = registry, options
     elif options.mode != "off" and not _refused:
@@ -53,7 +53,8 @@ def enable(*, registry: "CollectorRegistry | None" = None, **keywords: Any) -> N
             _process = Process(options, registry)
         except Exception as error:
             _refused = True
-            logging.getLogger("dynamiccl").warning(
+            log_error(error)
+            logger.warning(
                 "dynamiccl: running on stock, because it cannot start with torch %s on %s: %s",
                 *(torch.__version__, sys.platform, error),
             )

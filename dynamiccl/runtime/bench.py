@@ -18,7 +18,7 @@ from dynamiccl.errors import InputError
 from dynamiccl.options import Options
 from dynamiccl.plans.plan import SHARDED
 from dynamiccl.plans.stock import STOCK
-from dynamiccl.tuning.messages import size_class
+from dynamiccl.tuning.intervals import size_class
 from dynamiccl.units import rate_text, size_text, time_text
 
 BATCHES = 7

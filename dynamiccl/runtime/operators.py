@@ -55,8 +55,8 @@ def device_type_of(args: tuple) -> str:
 
 
 class Engine(Protocol):
-    coasts: Callable[[Operator, tuple], bool]
-    """See `Group.coasts`."""
+    takes_fast_path: Callable[[Operator, tuple], bool]
+    """See `Group.takes_fast_path`."""
 
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
         """Runs or starts the call, and returns its Work."""
@@ -72,7 +72,7 @@ def install(engine_of: Callable[[dist.ProcessGroup, tuple], Engine | None]) -> N
     def kernel_for(operator: Operator) -> Callable[..., Any]:
         def kernel(keys: Any, *args: Any) -> Any:
             engine = engine_of(torch_api.unbox_group(args[operator.group_index]), args)
-            if engine is None or engine.coasts(operator, args):
+            if engine is None or engine.takes_fast_path(operator, args):
                 return operator.stock(keys, args)
             work = engine.call(operator, keys, args)
             return (args[0], work) if operator.returns_tensors else work

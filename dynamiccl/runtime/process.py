@@ -1,7 +1,6 @@
 """The engines of this process: made at a group's first collective, closed with the group or at exit."""
 
 import atexit
-import logging
 import math
 import multiprocessing
 import multiprocessing.util
@@ -14,16 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from dynamiccl.control.rendezvous import Directory, Members
+from dynamiccl.debug import log_error, logger
 from dynamiccl.imports import own_imports
 from dynamiccl.options import Options
-from dynamiccl.runtime import operators, sockets, torch_api
+from dynamiccl.runtime import operators, torch_api
 from dynamiccl.runtime.gloo.engine import GlooEngine
 from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
-from dynamiccl.runtime.lanes import THREAD_NAME
 from dynamiccl.runtime.nccl import engine as nccl
-from dynamiccl.runtime.rendezvous import Directory, Members
 from dynamiccl.runtime.signals import Shielded
+from dynamiccl.runtime.store import open_directory
+from dynamiccl.transport import sockets
+from dynamiccl.transport.threads import THREAD_NAME
 from dynamiccl.tuning import profile
 
 if TYPE_CHECKING:
@@ -79,7 +81,9 @@ class Process:
     def _note_world(self, world: dist.ProcessGroup | None, is_new: bool = True) -> None:
         if self._directory:
             self._directory.close()
-        self._directory = Directory(world, may_have_left=not is_new) if world and world.size() > 1 else None
+        self._directory = (
+            open_directory(world, may_have_left=not is_new) if world and world.size() > 1 else None
+        )
         self._harmless_threads = _threads() if is_new else set()
 
     def _engine_of(self, group: dist.ProcessGroup, args: tuple) -> operators.Engine | None:
@@ -98,7 +102,7 @@ class Process:
         if device_type not in engines:
             backend = torch_api.backend_of(group, device_type) if len(ranks) > 1 else None
             # Gloo serves CUDA tensors too, in the same order of calls, so one engine takes both.
-            twins = [each for each in engines.values() if each and each.engine.backend is backend]
+            twins = [each for each in engines.values() if each and each.engine.stock is backend]
             engines[device_type] = twins[0] if twins else None
             try:
                 if backend and not twins and (engine := self._new_engine(group, ranks, backend)):
@@ -106,7 +110,8 @@ class Process:
                     engines[device_type] = Shielded(engine)
             except Exception as error:  # the peers find that this rank does not join, and stay on stock too
                 self._stopped = True
-                logging.getLogger("dynamiccl").warning("dynamiccl: running on stock, because of %r", error)
+                log_error(error)
+                logger.warning("dynamiccl: running on stock, because of %r", error)
         return engines[device_type]
 
     def _new_engine(self, group: dist.ProcessGroup, ranks: tuple[int, ...], backend: Any) -> Group | None:
@@ -127,7 +132,9 @@ class Process:
             return None
         kind = "nccl" if nccl.serves(backend) else "gloo"
         interface = self._interfaces.get(group, self._first_interface)
-        members = Members(ranks, group.rank(), kind, group.group_name, interface)
+        members = Members(
+            ranks, group.rank(), kind, group.group_name, interface, job.options_for(kind).shared()
+        )
         return (nccl.NcclEngine if kind == "nccl" else GlooEngine)(job, members, self._directory, backend)
 
     def _job(self) -> Job:

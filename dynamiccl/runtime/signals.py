@@ -22,7 +22,7 @@ class Shielded:
     """An engine whose calls no handler interrupts."""
 
     def __init__(self, engine: Any) -> None:
-        self.engine, self.coasts = engine, engine.coasts
+        self.engine, self.takes_fast_path = engine, engine.takes_fast_path
 
     def call(self, operator: Any, keys: Any, args: tuple) -> Any:
         if threading.get_ident() != threading.main_thread().ident:

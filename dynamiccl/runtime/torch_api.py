@@ -17,6 +17,8 @@ from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import _world
 
+from dynamiccl.debug import ignored
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Boxed = Any
 """A ProcessGroup, Work or ReduceOp as the dispatcher passes it."""
@@ -165,7 +167,7 @@ def disconnected_peers(backend: Any, peers: Sequence[int]) -> list[int]:
 def disconnect(backend: Any) -> None:
     """Fails the Gloo group's calls, here and on peers. A receive that times out closes every connection."""
     for device in range(len(backend.options._devices)):
-        with suppress(RuntimeError):
+        with ignored(RuntimeError):
             backend.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG + device).wait(
                 timedelta(milliseconds=1)
             )
@@ -194,7 +196,7 @@ class Completion:
 
     def interrupt(self) -> None:
         if self._future is not None and not self._future.done():
-            with suppress(RuntimeError):
+            with ignored(RuntimeError):
                 self._future.set_result([])
 
 

@@ -1,17 +1,15 @@
 """Reads the profile when a job starts and keeps it up to date, without ever losing what the file held."""
 
-import logging
 import threading
 import time
 from pathlib import Path
 
+from dynamiccl.debug import log_error, logger
 from dynamiccl.errors import InputError
 from dynamiccl.tuning.profile import GroupProfile, Profile, load_profile, save_profile
 
 # A job that is killed runs no exit handler, so the file is also written as it goes: soon, then seldom.
 FIRST_SAVE_SECONDS, LONGEST_GAP_SECONDS = 5.0, 300.0
-
-logger = logging.getLogger("dynamiccl")
 
 
 class WarmStart:
@@ -27,6 +25,7 @@ class WarmStart:
             if path and Path(path).exists():
                 self._groups = {(each.group, each.backend): each for each in load_profile(path).groups}
         except (InputError, OSError) as error:
+            log_error(error)
             self._ignore(str(error))
 
     def lookup(
@@ -71,6 +70,7 @@ class WarmStart:
                 if path:
                     save_profile(Profile(groups), path)
             except OSError as error:
+                log_error(error)
                 logger.warning("dynamiccl: cannot save the profile %s: %s", path, error)
                 self._path = None
 

@@ -13,7 +13,7 @@ from dynamiccl.errors import InputError
 from dynamiccl.network.scenario import Source
 from dynamiccl.observe import Observers
 from dynamiccl.options import Options
-from dynamiccl.simulation.job import Job, Made
+from dynamiccl.simulation.job import Made, SimulatedJob
 from dynamiccl.simulation.results import Results, Setting
 from dynamiccl.simulation.scoring import Run, Scorer
 from dynamiccl.simulation.world import World
@@ -34,6 +34,7 @@ def simulate(
     runs: int = DEFAULT_RUNS,
     alphas: Sequence[float] = (Options.alpha,),
     epsilons: Sequence[float] = (),
+    model_error: float | None = None,
     profile: str | os.PathLike[str] | None = None,
     log: str | os.PathLike[str] | None = None,
     metrics_port: int | None = None,
@@ -42,9 +43,10 @@ def simulate(
 ) -> Results:
     """Compares policies on a scenario: a file, a shipped one's name, or a dict. One seed gives one result.
 
-    Every policy runs with each of `alphas`, and those that take an ε with each of `epsilons`. `profile`
-    supplies a measured network. `log`, `metrics_port` and `pace` (simulated seconds for each real one)
-    apply to the first run of the first policy. `progress` is told the share that is done.
+    Every policy runs with each of `alphas`, and those that take an ε with each of `epsilons`. `model_error`
+    replaces the scenario's, and `profile` supplies a measured network. `log`, `metrics_port` and `pace`
+    (simulated seconds for each real one) apply to the first run of the first policy. `progress` is told the
+    share that is done.
 
     >>> results = simulate("two-racks", "adaptive", runs=2)
     >>> results.speedup(results.policies[0]) > 2
@@ -59,7 +61,7 @@ def simulate(
         pace = 1.0 if pace is None else pace  # At full speed it would be over before the first scrape.
     if pace is not None:
         pace = number("pace", pace, 0.001)
-    world = make_world(scenario, profile)
+    world = make_world(scenario, profile, seed, model_error)
     calls = sum(len(world.sizes[state]) for state in world.state_of_step) * runs * len(settings)
     if calls > MAX_CALLS:
         raise InputError(f"that is {calls:,} calls over all policies and runs; the limit is {MAX_CALLS:,}")
@@ -116,10 +118,10 @@ class _Runner:
         for seed in seeds:
             first = not self._done
             with closing(Observers(self._outputs)) if first else nullcontext(lambda event: None) as sink:
-                job = Job(self._world, options, seed, sink)
+                job = SimulatedJob(self._world, options, seed, sink)
                 yield self._calls(job, self._pace if first else None), job.probes
 
-    def _calls(self, job: Job, pace: float | None) -> Iterator[Made]:
+    def _calls(self, job: SimulatedJob, pace: float | None) -> Iterator[Made]:
         start = time.monotonic()
         for made in job.calls():
             if pace:

@@ -1,18 +1,21 @@
 """A simulated job. It stands where the runtime does: it makes calls, times them, and obeys the tuner."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from dynamiccl.debug import logger
 from dynamiccl.network.sections import Noise
 from dynamiccl.options import Options
+from dynamiccl.plans.candidates import Candidate
 from dynamiccl.simulation.world import World
+from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.events import Probed, Sink, Started
-from dynamiccl.tuning.messages import Call, Key, Report, Span
-from dynamiccl.tuning.surveyor import Surveyor
-from dynamiccl.tuning.tuner import FIRST, Tuner
+from dynamiccl.tuning.intervals import Batch, Decision, Intervals
+from dynamiccl.tuning.reports import Report
+from dynamiccl.tuning.tuner import Tuner
 
 GROUP = "world"
 # What the tuner is told that a round costs, which sets how often it holds one. Rounds run in the background.
@@ -29,80 +32,58 @@ class Made(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Menu:
+class _Planned:
     world: World
-    planned: int
+    state: int
 
-    def arms(self, collective: str, nbytes: int) -> dict[str, float]:
-        return self.world.arms(nbytes, self.planned)
+    def candidates(self, collective: str, nbytes: int) -> dict[str, Candidate]:
+        return self.world.arms(nbytes, self.state)
 
 
-class Job:
+class SimulatedJob:
     def __init__(self, world: World, options: Options, seed: np.random.SeedSequence, sink: Sink) -> None:
         self.now = 0.0
         self.probes: list[tuple[int, float]] = []
         """The step and the seconds of each."""
-        self._world, self._sink = world, sink
+        self._world, self._options, self._sink = world, options, sink
         rng = np.random.default_rng(seed)
-        self._tuner = Tuner(GROUP, options, sink, seed=int(rng.integers(2**32)))
-        self._surveyor = Surveyor(self._tuner, len(set(world.hosts)))
+        self._tuner = Tuner(GROUP, options, sink, Budget(), len(set(world.hosts)), int(rng.integers(2**32)))
         self._noise = noise_factors(world.scenario.noise, rng)
-        self._schedule = self._calls_due()
-        self._step = self._planned = 0
+        self._planned = 0
 
     def calls(self) -> Iterator[Made]:
         """Runs the job, one call at a time."""
-        world, tuner = self._world, self._tuner
+        world, workload, intervals = self._world, self._world.scenario.workload, Intervals()
         ranks = tuple(range(len(world.hosts)))
-        self._sink(Started(0.0, GROUP, ranks, world.hosts, "simulated", "tune", tuner.options.policy))
-        probing = world.probe(0) is not None
-        if not probing:
-            tuner.offer(_Menu(world, 0))
-        decision = FIRST
-        tail: list[Call] = []
-        while window := (yield from self._span(decision.window, decision.arms, decision.default)):
-            untimed = [Call(*call[:2]) for call in tail]
-            tuner.learn(Report(self.now, window, untimed, (0.0,) * len(ranks), ROUND_SECONDS))
-            due = probing and self._surveyor.due(self.now)
-            # A probe needs the links to itself, so it waits for a round that no tail runs beside.
-            if due and not decision.tail.calls:
-                self._probe()
-                due = False
-            following = tuner.decide(no_tail=due)
-            tail = yield from self._span(decision.tail, decision.best, decision.default)
-            decision = following
+        self._sink(Started(0.0, GROUP, ranks, world.hosts, "simulated", "tune", self._options.policy))
+        if not world.probe(0):
+            self._tuner.offer(_Planned(world, 0))
+        for step, state in enumerate(world.state_of_step):
+            self.now += workload.compute
+            for nbytes in world.sizes[state]:
+                intervals.ready()  # always, since a round takes no time
+                arm, batch, sample = intervals.place(workload.collective, nbytes)
+                seconds = world.seconds(arm, nbytes, intervals.setup or 0, state)
+                start, self.now = self.now, self.now + seconds * next(self._noise)
+                if sample:
+                    sample.start, sample.finish = start, self.now
+                yield Made(step, nbytes, arm, seconds)
+                if batch.closed:
+                    intervals.deliver(self._round(batch, step), self._planned)
 
-    def _calls_due(self) -> Iterator[int]:
-        for self._step, state in enumerate(self._world.state_of_step):  # noqa: B020
-            self.now += self._world.scenario.workload.compute
-            yield from self._world.sizes[state]
-
-    def _span(self, span: Span, arms: dict[Key, str], default: str) -> Generator[Made, None, list[Call]]:
-        world = self._world
-        calls: list[Call] = []
-        sent = 0
-        while len(calls) < span.calls and sent < span.nbytes and (nbytes := next(self._schedule, 0)):
-            call = Call(world.scenario.workload.collective, nbytes)
-            arm = arms.get(call.key, default)
-            seconds = world.seconds(arm, nbytes, self._planned, world.state_of_step[self._step])
-            start, self.now = self.now, self.now + seconds * next(self._noise)
-            calls.append(Call(call.collective, nbytes, start, self.now))
-            sent += nbytes
-            yield Made(self._step, nbytes, arm, seconds)
-            if call.key not in arms:
-                break
-        return calls
-
-    def _probe(self) -> None:
-        state = self._world.state_of_step[self._step]
-        probe = self._world.probe(state)
-        assert probe
-        self.now += probe.seconds
-        self.probes.append((self._step, probe.seconds))
-        self._sink(Probed(self.now, GROUP, *probe))
-        if self._surveyor.record(self.now, probe.topology, probe.seconds):
-            self._planned = state
-            self._tuner.offer(_Menu(self._world, state))
+    def _round(self, batch: Batch, step: int) -> Decision:
+        tuner, state, waits = self._tuner, self._world.state_of_step[step], (0.0,) * len(self._world.hosts)
+        tuner.learn(Report(self.now, batch.untimed, batch.timed, waits, ROUND_SECONDS))
+        probe = self._world.probe(state) if (reason := tuner.probe_due()) else None
+        # A probe needs the links to itself, so it waits for a round during which no call runs.
+        if probe and batch.paused:
+            logger.debug("%s: probing, because %s", GROUP, reason)
+            self.now += probe.seconds
+            self.probes.append((step, probe.seconds))
+            if tuner.record_map(Probed(self.now, GROUP, *probe)):
+                self._planned = state
+                tuner.offer(_Planned(self._world, state))
+        return tuner.decide(pause=bool(probe) and not batch.paused)
 
 
 def noise_factors(noise: Noise, rng: np.random.Generator, batch: int = 4096) -> Iterator[float]:

@@ -10,7 +10,7 @@ from matplotlib.ticker import EngFormatter
 from numpy.typing import NDArray
 
 from dynamiccl.observe.wording import printable
-from dynamiccl.simulation.results import Outcome, Results, margin
+from dynamiccl.simulation.results import Results, Score, margin
 
 # As many as there are colours. Of a longer sweep, those with the least regret are drawn.
 MOST_POLICIES = 10
@@ -50,13 +50,13 @@ def save_plot(results: Results, path: str | os.PathLike[str]) -> None:
         figure.savefig(path)
 
 
-def _bits_per_second(results: Results, outcome: Outcome) -> NDArray:
+def _bits_per_second(results: Results, outcome: Score) -> NDArray:
     """Over the steps from each point to the next."""
     starts = np.concatenate([[0], results.points[:-1]])
     return 8 * np.add.reduceat(results.step_nbytes, starts) / np.add.reduceat(outcome.step_seconds, starts)
 
 
-def _draw_arms(axes: Axes, policies: list[Outcome]) -> None:
+def _draw_arms(axes: Axes, policies: list[Score]) -> None:
     """A row for each arm, and within it a lane for each policy."""
     names = sorted({arm for outcome in policies for arm in outcome.step_arms})
     rows = {arm: row for row, arm in enumerate(names)}

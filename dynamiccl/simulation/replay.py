@@ -4,6 +4,7 @@ from dynamiccl.network.scenario import Scenario
 from dynamiccl.network.sections import Replay
 from dynamiccl.observe.wording import count_text
 from dynamiccl.plans import STOCK
+from dynamiccl.plans.candidates import Candidate
 from dynamiccl.simulation.world import World
 
 
@@ -17,9 +18,9 @@ class ReplayWorld(World):
         counts = (replay.ranks, "rank"), (len(self._rows), "arm"), (len(replay.seconds), "load")
         self.description = "a replay of {}, with {} under {}".format(*(count_text(*each) for each in counts))
 
-    def arms(self, nbytes: int, planned: int) -> dict[str, float]:
+    def arms(self, nbytes: int, planned: int) -> dict[str, Candidate]:
         # As in a live NCCL job, there is no model: the tuner must try an arm to know it.
-        return dict.fromkeys(self._rows, 0.0)
+        return dict.fromkeys(self._rows, Candidate())
 
     def seconds(self, arm: str, nbytes: int, planned: int, state: int) -> float:
         return self._tables[state][self._rows[arm]][self._columns[nbytes]]

@@ -38,7 +38,7 @@ class ArmUse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Score:
     """One policy or baseline. Regret is time spent beyond the oracle's. Scalars are means over the runs."""
 
     name: str
@@ -73,25 +73,25 @@ class Results:
     step_nbytes: NDArray
     points: NDArray
     """The steps, counted from 1, after which regret was noted."""
-    stock: Outcome
-    best_fixed: Outcome
-    oracle: Outcome
-    policies: Sequence[Outcome]
+    stock: Score
+    best_fixed: Score
+    oracle: Score
+    policies: Sequence[Score]
 
-    def seconds(self, outcome: Outcome) -> float:
+    def seconds(self, outcome: Score) -> float:
         """The whole job's time."""
         return self.oracle_seconds + outcome.regret_seconds
 
-    def speedup(self, outcome: Outcome) -> float:
+    def speedup(self, outcome: Score) -> float:
         return self.seconds(self.stock) / self.seconds(outcome)
 
     @property
-    def ranked(self) -> list[Outcome]:
+    def ranked(self) -> list[Score]:
         """The policies, least regret first."""
         return sorted(self.policies, key=lambda outcome: outcome.regret_seconds)
 
     @property
-    def recommended(self) -> Outcome:
+    def recommended(self) -> Score:
         """The default policy, unless another policy or stock clearly did better."""
         best = min([*self.policies, self.stock], key=lambda outcome: outcome.regret_seconds)
         default = next((outcome for outcome in self.policies if outcome.setting == Setting()), best)
@@ -125,7 +125,7 @@ class Results:
             "flags": self.flags,
         }
 
-    def _entry(self, outcome: Outcome) -> dict[str, Any]:
+    def _entry(self, outcome: Score) -> dict[str, Any]:
         return {
             **(outcome.setting._asdict() if outcome.setting else {}),
             "seconds": self.seconds(outcome),

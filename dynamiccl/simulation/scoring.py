@@ -8,7 +8,7 @@ import numpy as np
 
 from dynamiccl.plans import STOCK
 from dynamiccl.simulation.job import Made
-from dynamiccl.simulation.results import ArmUse, Outcome, Setting
+from dynamiccl.simulation.results import ArmUse, Score, Setting
 from dynamiccl.simulation.world import World
 
 MOST_POINTS = 1000
@@ -27,7 +27,7 @@ class Scorer:
         self._steps = len(world.state_of_step)
         self.points = np.unique(np.linspace(1, self._steps, MOST_POINTS).round().astype(int))
 
-    def score(self, name: str, runs: Iterable[Run], setting: Setting | None = None) -> Outcome:
+    def score(self, name: str, runs: Iterable[Run], setting: Setting | None = None) -> Score:
         calls: Counter[str] = Counter()
         lost: dict[str, float] = defaultdict(float)
         curves: list[np.ndarray] = []
@@ -53,18 +53,18 @@ class Scorer:
         count = len(curves)
         by_regret = sorted(calls, key=lambda arm: -lost[arm])
         arms = {arm: ArmUse(calls[arm] / count, lost[arm] / count) for arm in by_regret}
-        return Outcome(
+        return Score(
             name, setting, np.array(curves), arms, probing_seconds / count, np.array(step_seconds), step_arms
         )
 
-    def oracle(self) -> Outcome:
+    def oracle(self) -> Score:
         made = (Made(step, nbytes, "", self._least[state][nbytes]) for step, state, nbytes in self._calls())
         return replace(self.score("oracle", [(made, ())]), arms={})
 
-    def stock(self) -> Outcome:
+    def stock(self) -> Score:
         return self._fixed(STOCK, defaultdict(lambda: STOCK))
 
-    def best_fixed(self) -> Outcome:
+    def best_fixed(self) -> Score:
         """For each size, the one arm that is best in hindsight, planned at the start and never again."""
         world = self._world
         totals: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -75,7 +75,7 @@ class Scorer:
         best = {nbytes: min(seconds, key=seconds.__getitem__) for nbytes, seconds in totals.items()}
         return self._fixed("best fixed arm", best)
 
-    def _fixed(self, name: str, arms: Mapping[int, str]) -> Outcome:
+    def _fixed(self, name: str, arms: Mapping[int, str]) -> Score:
         made = (
             Made(step, nbytes, arms[nbytes], self._world.seconds(arms[nbytes], nbytes, 0, state))
             for step, state, nbytes in self._calls()

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from dynamiccl.observe.wording import count_text, few_text, printable
-from dynamiccl.simulation.results import Outcome, Results
+from dynamiccl.simulation.results import Results, Score
 from dynamiccl.units import time_text
 
 MOST_ARMS = 4
@@ -48,7 +48,7 @@ def _seconds_text(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 100 else time_text(round(seconds, 9))
 
 
-def _split_text(outcome: Outcome) -> str:
+def _split_text(outcome: Score) -> str:
     parts = [
         f"{arm} {_seconds_text(use.regret_seconds)} ({use.calls:,.0f})" for arm, use in outcome.arms.items()
     ]

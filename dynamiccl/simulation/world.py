@@ -1,6 +1,7 @@
 """What a simulated job runs in: the arms on offer, and each arm's true seconds at each step."""
 
 from abc import ABC, abstractmethod
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from dynamiccl.errors import InputError
 from dynamiccl.network.scenario import Scenario
 from dynamiccl.network.topology import Topology
+from dynamiccl.plans.candidates import Candidate
 
 MAX_STATES = 1000
 
@@ -35,8 +37,8 @@ class World(ABC):
         """The bytes of each call in a step, for each state."""
 
     @abstractmethod
-    def arms(self, nbytes: int, planned: int) -> dict[str, float]:
-        """The arms on offer, with the seconds that the tuner would predict for each, or 0 for no idea."""
+    def arms(self, nbytes: int, planned: int) -> dict[str, Candidate]:
+        """The arms on offer, as the tuner sees them."""
 
     @abstractmethod
     def seconds(self, arm: str, nbytes: int, planned: int, state: int) -> float:
@@ -60,9 +62,12 @@ def _states(scenario: Scenario) -> tuple[list[int], list[float]]:
     steps = scenario.workload.steps
     moments = np.arange(steps) * scenario.workload.duration / steps
     labels, firsts = np.zeros(steps, int), np.zeros(1, int)
-    for change in scenario.drift:
+    draws = (
+        [moments // every / (1 + moments[-1] // every)] if (every := scenario.noise.model_error_every) else []
+    )
+    for strength in chain((change.strength(moments) for change in scenario.drift), draws):
         # Strengths lie in [0, 1], so two steps stay alike only if both label and strength are.
-        _, firsts, labels = np.unique(2 * labels + change.strength(moments), True, True)
+        _, firsts, labels = np.unique(2 * labels + strength, True, True)
         if len(firsts) > MAX_STATES:
             raise InputError(
                 f"{scenario.name}: drift: expected changes that combine in at most {MAX_STATES} ways"

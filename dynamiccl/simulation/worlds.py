@@ -3,9 +3,11 @@
 import os
 from pathlib import Path
 
+from dynamiccl.bandit.checks import number
 from dynamiccl.errors import InputError
 from dynamiccl.network.scenario import Scenario, Source, load_scenario
-from dynamiccl.network.sections import MAX_RANKS, Workload
+from dynamiccl.network.sections import MAX_MODEL_ERROR, MAX_RANKS, Workload
+from dynamiccl.network.topology import Topology
 from dynamiccl.simulation.network import NetworkWorld
 from dynamiccl.simulation.replay import ReplayWorld
 from dynamiccl.simulation.world import World
@@ -14,17 +16,30 @@ from dynamiccl.tuning.profile import GroupProfile, load_profile
 DEFAULT_SCENARIO = "moving-uplink"
 
 
-def make_world(source: Source | None, profile: str | os.PathLike[str] | None) -> World:
+def make_world(
+    source: Source | None,
+    profile: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    model_error: float | None = None,
+) -> World:
+    """`model_error` replaces the scenario's own, and `seed` draws the errors."""
     if profile is not None:
-        return _measured(source, Path(profile))
-    scenario = load_scenario(DEFAULT_SCENARIO if source is None else source)
-    if scenario.replay:
-        return ReplayWorld(scenario, scenario.replay)
-    assert scenario.network
-    return NetworkWorld(scenario, scenario.network.topology())
+        scenario, topology = _measured(source, Path(profile))
+    else:
+        scenario = load_scenario(DEFAULT_SCENARIO if source is None else source)
+        if scenario.replay:
+            return ReplayWorld(scenario, scenario.replay)
+        assert scenario.network
+        topology = scenario.network.topology()
+    if model_error is not None:
+        noise = scenario.noise.model_copy(
+            update={"model_error": number("model_error", model_error, 0, MAX_MODEL_ERROR)}
+        )
+        scenario = scenario.model_copy(update={"noise": noise})
+    return NetworkWorld(scenario, topology, seed)
 
 
-def _measured(source: Source | None, path: Path) -> World:
+def _measured(source: Source | None, path: Path) -> tuple[Scenario, Topology]:
     """The network of the profile's largest group, with the scenario's workload and drift if there is one."""
     groups = [group for group in load_profile(path).groups if group.topology]
     if not groups:
@@ -38,7 +53,7 @@ def _measured(source: Source | None, path: Path) -> World:
         raise InputError(f"{path}: expected at most {MAX_RANKS} ranks, got {topology.size}")
     if source is None:
         scenario = Scenario.model_construct(version=1, name=path.name, workload=_workload(group, path))
-        return NetworkWorld(scenario, topology)
+        return scenario, topology
     scenario = load_scenario(source)
     if scenario.replay:
         raise InputError(f"{scenario.name}: a replay has no network for the profile's to replace")
@@ -46,7 +61,7 @@ def _measured(source: Source | None, path: Path) -> World:
         scenario.check_links(len(topology.host_names), len(topology.uplink_rates))
     except ValueError as error:
         raise InputError(f"{scenario.name} on the network of {path}: {error}") from None
-    return NetworkWorld(scenario.model_copy(update={"name": f"{scenario.name} on {path.name}"}), topology)
+    return scenario.model_copy(update={"name": f"{scenario.name} on {path.name}"}), topology
 
 
 def _workload(group: GroupProfile, path: Path) -> Workload:

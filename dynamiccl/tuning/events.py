@@ -1,47 +1,52 @@
 """What a group's tuner tells its observers. Events come from the group's first rank only.
 
-Every `time` is seconds since the epoch in a live job, and since the start in a simulation. A `size` is
-a size class: the power of two that the message's bytes round up to. A throughput is message bytes per
-second, which nccl-tests calls algorithm bandwidth.
+Those with a `kind` are also the log's records, so their fields are part of its format. The log sums a
+second's events of one kind with `absorb`.
+
+Every `time` is seconds since the epoch in a live job, and since the start in a simulation. A `size` is a size
+class. A throughput is message bytes per second, which nccl-tests calls algorithm bandwidth.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import add
+from typing import Literal, Self
 
 from dynamiccl.network.topology import Topology
 
 
-@dataclass(frozen=True)
+@dataclass
 class Event:
     time: float
     group: str
     """Names the group by its members, so that a re-created group keeps its name: 'world', '0,2'."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Started(Event):
-    """A group's ranks have met."""
+    """A group's ranks have met. Other events index its members by their position here."""
 
     ranks: tuple[int, ...]
-    """The global rank of each member. Other events index members by their position here."""
     hosts: tuple[str, ...]
-    """The host name of each member."""
     backend: str
     """'gloo', 'nccl' or 'simulated'."""
     mode: str
     policy: str
+    kind: Literal["members"] = "members"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Probed(Event):
-    """The network was measured."""
-
     topology: Topology
     seconds: float
     nbytes: int
+    kind: Literal["probe"] = "probe"
+
+    def absorb(self, earlier: Self) -> None:
+        self.seconds, self.nbytes = self.seconds + earlier.seconds, self.nbytes + earlier.nbytes
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measured(Event):
     """What one collective at one size class did since the last round, all on one arm."""
 
@@ -51,29 +56,43 @@ class Measured(Event):
     calls: int
     nbytes: int
     durations: tuple[float, ...]
-    """Seconds taken by each call that was timed. May be empty, and is a sample when calls are small."""
+    """Of the calls that were timed."""
     exploring: bool
     exploration_seconds: float
     """Time lost to not running the best arm."""
     best: str
-    """The arm in use when not exploring."""
     estimates: dict[str, float]
-    """The EWMA of throughput, for each arm that has been measured."""
+    """The controller's, for each arm that has been measured in this run."""
     stock_time: float | None
-    """When stock was last measured at this size, if ever."""
+    stock_stale: bool = False
+    """Throughput has changed much since `stock_time`, when stock was last measured."""
 
 
-@dataclass(frozen=True)
-class Round(Event):
-    """An agreement round ended. It follows the round's `Measured` events."""
+@dataclass
+class Waits(Event):
+    """How long the others waited for each member because it arrived last, over `seconds` of wall time."""
 
+    rounds: int
     seconds: float
-    """Wall time since the last round."""
-    waits: tuple[float, ...]
-    """For each member, the seconds that the others spent waiting because it arrived last."""
+    waits: list[float]
+    last: list[int]
+    """For each member, the rounds in which it was the one most waited for."""
+    kind: Literal["waits"] = "waits"
+
+    @classmethod
+    def of(cls, time: float, group: str, seconds: float, waits: Sequence[float]) -> Self:
+        longest = max(waits)
+        return cls(time, group, 1, seconds, list(waits), [int(0 < wait == longest) for wait in waits])
+
+    def absorb(self, earlier: Self) -> None:
+        self.rounds, self.seconds = self.rounds + earlier.rounds, self.seconds + earlier.seconds
+        self.waits, self.last = (
+            list(map(add, self.waits, earlier.waits)),
+            list(map(add, self.last, earlier.last)),
+        )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Switched(Event):
     """The best arm changed."""
 
@@ -81,9 +100,14 @@ class Switched(Event):
     size: int
     old: str
     new: str
+    count: int = 1
+    kind: Literal["switch"] = "switch"
+
+    def absorb(self, earlier: Self) -> None:
+        self.old, self.count = earlier.old, self.count + earlier.count
 
 
-@dataclass(frozen=True)
+@dataclass
 class Changed(Event):
     """An arm's throughput moved by more than noise explains."""
 
@@ -92,13 +116,19 @@ class Changed(Event):
     arm: str
     before: float
     after: float
+    count: int = 1
+    kind: Literal["change"] = "change"
+
+    def absorb(self, earlier: Self) -> None:
+        self.before, self.count = earlier.before, self.count + earlier.count
 
 
-@dataclass(frozen=True)
+@dataclass
 class Suspended(Event):
     """The group went back to stock."""
 
     reason: str
+    kind: Literal["suspension"] = "suspension"
 
 
 Sink = Callable[[Event], None]

@@ -22,8 +22,8 @@ from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 import dynamiccl
-from dynamiccl.runtime import member, rendezvous
-from dynamiccl.runtime.gloo import flood
+from dynamiccl.control import member, rendezvous
+from dynamiccl.transport import bandwidth
 from tests.faults.ranks import (
     before,
     count_plans,
@@ -362,7 +362,7 @@ def failing_probe(victim, call):
         raise OSError("no luck")
 
     if rank() == victim:
-        before(flood.Flow, "advance", fail, call)
+        before(bandwidth.LinkTest, "advance", fail, call)
     begin(shared_memory="off")
     frees_everything(1000)
 

@@ -21,9 +21,11 @@ import torch.distributed as dist
 
 import dynamiccl
 from dynamiccl.bandit import Policy
+from dynamiccl.control import linker, member, rendezvous
 from dynamiccl.observe import log
-from dynamiccl.runtime import member, operators, rendezvous, sockets, warm_start
-from dynamiccl.runtime.gloo import flood, links, memory, mesh, network, plan_run
+from dynamiccl.runtime import operators, warm_start
+from dynamiccl.runtime.gloo import backend, plan_run
+from dynamiccl.transport import bandwidth, links, memory, mesh, sockets
 
 plans = Counter()
 """How many calls this rank has run on each plan."""
@@ -93,7 +95,7 @@ def until_planned(group=None):
 
 def until_stock(group=None):
     quiet = 0
-    while quiet < 40:  # more than a window, which may be exploring
+    while quiet < 40:  # more than the timed calls, which may be exploring
         quiet = 0 if step(group=group) else quiet + 1
 
 
@@ -127,8 +129,8 @@ def struck(victim, moment, async_op=False, arm="ring", **options):
     moments = {
         "memory plan": (memory.MemoryLink, "send", 21),
         "tcp plan": (links.SocketLink, "send", 21),
-        "probe": (flood.Flow, "advance", 2),
-        "round": (network.Network, "note", 4),
+        "probe": (bandwidth.LinkTest, "advance", 2),
+        "round": (backend.GlooBackend, "status", 4),
         "connecting": (mesh.Mesh, "connect", 1),
         "joining": (member.Member, "_join", 1),
     }
@@ -410,7 +412,7 @@ def profiled(path, steps=30, handicap=True, numel=1 << 16, **options):
     if handicap:
         handicap_stock()
     probes, arms = [], []
-    before(network.Network, "_probe", lambda *_: probes.append(True))
+    before(linker.Linker, "probe", lambda *_: probes.append(True))
     join(profile=path if rank() == 0 else "/nowhere/profile.json", **options)
     for number in range(steps):
         old = plans.copy()

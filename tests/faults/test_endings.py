@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from dynamiccl.runtime.lanes import Pool
+from dynamiccl.transport.threads import Pool
 
 NOTHING = {"threads": [], "memory": []}
 

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 import dynamiccl
+from dynamiccl.constants import TUNING
 from dynamiccl.nccl import plugin
-from dynamiccl.runtime import leader, operators
+from dynamiccl.runtime import operators, rounds
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.nccl import gpu, timing
-from dynamiccl.tuning import budget, tuner
 from tests.nccl.stand_in import STOCK_CHOICE, Event, StandIn
 
 NUMEL = 1 << 14
@@ -29,6 +29,7 @@ BUCKET = torch.empty(NUMEL)
 
 def launch(folder, job, size=3, **options):
     """Returns, for each rank, its choices, its events, what the job returned and what it printed."""
+    (folder / f"store-{job.__name__}").unlink(missing_ok=True)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["dynamiccl.runtime.process"])
     ranks = [context.Process(target=_main, args=(folder, job, rank, size, options)) for rank in range(size)]
@@ -51,7 +52,7 @@ def _main(folder, job, rank, size, options):
     os.environ.update(HOME=str(folder), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     # So that a job of a second or two has many rounds, and can afford to try every arm.
-    tuner.EPOCH_SECONDS, tuner.ROUND_SHARE, budget.INITIAL_SECONDS = 0.05, 1.0, 2.0
+    TUNING.interval_seconds, TUNING.round_share, TUNING.budget_initial_seconds = 0.05, 1.0, 2.0
     events, emit = [], Job.emit
     Job.emit = lambda self, event: (events.append(event), emit(self, event))
     nccl = StandIn()
@@ -69,7 +70,7 @@ def _main(folder, job, rank, size, options):
 
     value = job(nccl, rank, start)
     dist.destroy_process_group()
-    events = [{"kind": type(event).__name__, **asdict(event)} for event in events]
+    events = [asdict(event) | {"kind": type(event).__name__} for event in events]
     (folder / f"{rank}.json").write_text(
         json.dumps({"choices": nccl.choices, "events": events, "value": value})
     )
@@ -147,7 +148,7 @@ def one_gpu_behind(nccl, rank, start):
 
 def one_short_of_memory(nccl, rank, start):
     nccl.free_nbytes = (1 << 30) * (1 if rank == 1 else 10)
-    return plain(nccl, rank, start)
+    tries_everything(nccl, rank, start)
 
 
 def one_with_a_cta_policy(nccl, rank, start):
@@ -160,27 +161,45 @@ def tree_withdrawn(nccl, rank, start):
     start()
     dist.all_reduce(BUCKET)
     del nccl.costs["tree/simple"]
-    steps(nccl, 60)
+    steps_until(nccl, lambda choices: choices.count("ring/simple") >= 4)
+
+
+def settled_on(*arms):
+    """Counts only the latest calls, of which a few may be looks, trials or overruns."""
+    return lambda choices: sum(choice in arms for choice in choices[-40:]) >= 30
 
 
 def drifting(nccl, rank, start):
-    start()
-    nccl.seconds = {"tree/simple": FAST_SECONDS}
-    steps(nccl, 80)
-    nccl.seconds = {"tree/simple": 0.03, "ring/simple": FAST_SECONDS}
-    steps(nccl, 100)
+    """Returns the number of calls before the change."""
+    fast_tree(nccl, rank, start)
+    nccl.seconds, before = {"tree/simple": 0.03, "ring/simple": FAST_SECONDS}, len(nccl.choices)
+    steps_until(nccl, settled_on("ring/simple"))
+    return before
 
 
 def fast_tree(nccl, rank, start):
     start()
     nccl.seconds = {"tree/simple": FAST_SECONDS}
-    steps(nccl, 70)
+    steps_until(nccl, settled_on("tree/simple"))
 
 
 def slow_tree(nccl, rank, start):
     start()
     nccl.usual_seconds, nccl.seconds = FAST_SECONDS, {"tree/simple": 0.02}
-    steps(nccl, 90)
+    steps_until(nccl, settled_on(STOCK_CHOICE, "ring/simple"))
+
+
+def slightly_fast_tree(nccl, rank, start):
+    start()
+    nccl.seconds = {"tree/simple": nccl.usual_seconds / 1.12}
+    steps_until(nccl, settled_on("tree/simple"))
+    steps(nccl, 40)
+
+
+def tries_everything(nccl, rank, start):
+    """Until the arms that it may try have each had several turns."""
+    start()
+    steps_until(nccl, lambda choices: choices.count("ring/simple") >= 4)
 
 
 def one_without_plugin(nccl, rank, start):
@@ -200,10 +219,14 @@ def one_never_asked(nccl, rank, start):
     return plain(nccl, rank, start)
 
 
-def one_without_tree(nccl, rank, start):
+def one_without_tree(nccl, rank, start, then=plain):
     if rank == 1:
         del nccl.costs["tree/simple"]
-    return plain(nccl, rank, start)
+    return then(nccl, rank, start)
+
+
+def exploring_without_tree(nccl, rank, start):
+    one_without_tree(nccl, rank, start, tries_everything)
 
 
 def one_capturing(nccl, rank, start):
@@ -240,8 +263,8 @@ def mixed(nccl, rank, start):
 
 def stalled_rounds(nccl, rank, start):
     """No round ends until the job has made all its calls."""
-    done, lead = threading.Event(), leader.Leader.lead
-    leader.Leader.lead = lambda *args, **keywords: done.wait() and lead(*args, **keywords)
+    done, decide = threading.Event(), rounds.Rounds.decide
+    rounds.Rounds.decide = lambda *args, **keywords: done.wait() and decide(*args, **keywords)
     plain(nccl, rank, start)
     done.set()
 
@@ -260,7 +283,7 @@ def broken_events(nccl, rank, start):
 
 
 def long_steps(nccl, rank, start):
-    """Steps so long that the tuner asks for no tail. Returns, for each, whether the GPU ran out of work."""
+    """Steps so long that every call would be timed. Returns, for each, whether the GPU ran out of work."""
     start()
     nccl.usual_seconds, idle = 0.001, []
     steps(nccl, 17)

@@ -50,9 +50,9 @@ def test_observing_times_calls_and_loads_no_plugin(tmp_path):
 def test_ranks_choose_alike_while_the_best_arm_moves(tmp_path):
     first, *others = launch(tmp_path, jobs.drifting, mode="tune")
     assert all(rank.choices == first.choices for rank in others)
-    assert commonest(first.choices[130:160]) == "tree/simple"
-    assert commonest(first.choices[-50:]) == "ring/simple"
-    assert counted(first) == 360
+    assert commonest(first.choices[: first.value][-40:]) == "tree/simple"
+    assert commonest(first.choices[-40:]) == "ring/simple"
+    assert counted(first) == len(first.choices)
 
 
 def test_a_profile_starts_a_job_on_its_arm_and_a_bad_one_is_left(tmp_path):
@@ -62,7 +62,14 @@ def test_a_profile_starts_a_job_on_its_arm_and_a_bad_one_is_left(tmp_path):
     assert (group.backend, [each.best for each in group.learned]) == ("nccl", ["tree/simple"])
     choices = launch(tmp_path, jobs.slow_tree, **options)[0].choices
     assert choices[:2] == [STOCK_CHOICE, "tree/simple"]
-    assert commonest(choices[-50:]) != "tree/simple"
+    assert commonest(choices[-40:]) != "tree/simple"
+
+
+def test_a_job_that_starts_from_its_own_profile_keeps_a_modest_gain(tmp_path):
+    options = {"size": 2, "mode": "tune", "profile": str(tmp_path / "profile.json")}
+    for _ in range(2):
+        choices = launch(tmp_path, jobs.slightly_fast_tree, **options)[0].choices
+    assert choices[1] == commonest(choices) == "tree/simple"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +90,7 @@ def test_one_rank_that_cannot_follow_means_that_nobody_tunes(tmp_path, job, reas
     assert durations(ranks[0])
 
 
-@pytest.mark.parametrize("job", [jobs.one_without_tree, jobs.one_short_of_memory])
+@pytest.mark.parametrize("job", [jobs.exploring_without_tree, jobs.one_short_of_memory])
 def test_an_arm_that_one_rank_lacks_or_has_no_room_for_is_never_tried(tmp_path, job):
     ranks = launch(tmp_path, job, mode="tune")
     assert set(ranks[0].choices) == {STOCK_CHOICE, "ring/simple"}

@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dynamiccl.network.topology import Topology
 from dynamiccl.observe import Observers
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Changed, Measured, Probed, Round, Started, Switched
+from dynamiccl.tuning.events import Changed, Measured, Probed, Started, Switched, Waits
 
 HOSTS = ("node0", "node1", "node2", "node3")
 SIZE = 2**23
@@ -53,7 +53,7 @@ def job(rounds=60, *, topology=None, late=lambda step: {}, rate=lambda step: SIZ
         if rate(step) != rate(step - 1):
             yield Changed(step, "world", "all_reduce", SIZE, arm, rate(step - 1), rate(step))
         waits = {rng.randrange(topology.size): rng.expovariate(4)} | late(step)
-        yield Round(step, "world", 1.0, tuple(waits.get(rank, 0.0) for rank in range(topology.size)))
+        yield Waits.of(step, "world", 1.0, tuple(waits.get(rank, 0.0) for rank in range(topology.size)))
 
 
 def observe(events, rank=0, registry=None, **options):

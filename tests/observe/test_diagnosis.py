@@ -7,7 +7,7 @@ import pytest
 from dynamiccl.observe.diagnosis import diagnose
 from dynamiccl.observe.history import History
 from dynamiccl.observe.runs import find_runs
-from dynamiccl.tuning.events import Probed, Round, Suspended
+from dynamiccl.tuning.events import Probed, Suspended, Waits
 from tests.observe.jobs import FAST, SIZE, SLOW, job, measured, network, observe, started
 
 
@@ -81,7 +81,7 @@ def test_one_late_start_is_no_straggler(diagnosis):
 
 
 def test_a_straggler_in_a_subgroup_goes_by_its_global_rank(diagnosis):
-    rounds = [Round(step, "1,3", 1, (0, 0.5)) for step in range(20)]
+    rounds = [Waits.of(step, "1,3", 1, (0, 0.5)) for step in range(20)]
     text = only(diagnosis([started("1,3", (1, 3), ("b", "d")), *rounds]), "Straggler")
     assert text.startswith("rank 3 on d kept the others waiting for 10.0 s out of 20.0 s")
 
@@ -103,7 +103,7 @@ def test_suspension(diagnosis):
     [
         (list(job(10)), "saved about 14.5 s against stock, after 500 ms of probing"),
         (list(job(10, rate=lambda step: SIZE / 2)), "cost about 20.5 s"),
-        ([started(), measured(1), measured(2, rate=SIZE * 40)], "saved about 1.50 s"),
+        ([started(), measured(1), measured(2, rate=SIZE * 40, stock_stale=True)], "saved about 1.50 s"),
         ([started(mode="observe"), measured(1, "stock")], "Only stock ran"),
         ([started(), measured(1, stock_time=None)], "Stock was not measured"),
         ([started(), measured(1, stock_time=None), measured(2)], "It leaves out 16 MiB"),

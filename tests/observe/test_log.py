@@ -13,7 +13,7 @@ from dynamiccl.observe import Observers, log
 from dynamiccl.observe.history import History
 from dynamiccl.observe.runs import find_runs
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Round, Suspended, Switched
+from dynamiccl.tuning.events import Suspended, Switched, Waits
 from tests.observe.jobs import SIZE, eventually, job, measured, observe, started
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +35,7 @@ def test_rate_is_bounded_and_totals_stay_right(tmp_path, sizes):
         events += [measured(now, size=SIZE + size, nbytes=2 * SIZE) for size in range(sizes)]
         events += [
             Switched(now, "world", "all_reduce", SIZE, "a", "b"),
-            Round(now, "world", 0.05, (0, 1, 0, 0)),
+            Waits.of(now, "world", 0.05, (0, 1, 0, 0)),
         ]
     observe(events, log=tmp_path)
     assert len(records(tmp_path)) < 20 * min(log.RECORDS_PER_SECOND, sizes + 2) + sizes + 10
@@ -122,8 +122,8 @@ def test_a_fault_in_the_writer_reaches_the_caller(tmp_path):
 
 
 def test_a_group_can_come_back_with_other_members(tmp_path):
-    events = [started(), Round(0, "world", 1, (0, 0, 0, 1))]
-    events += [started(ranks=(0, 1), hosts=("a", "b")), Round(0, "world", 1, (1, 0))]
+    events = [started(), Waits.of(0, "world", 1, (0, 0, 0, 1))]
+    events += [started(ranks=(0, 1), hosts=("a", "b")), Waits.of(0, "world", 1, (1, 0))]
     observe(events, log=tmp_path)
     stretches = History(*find_runs(tmp_path)).stretches
     assert [each[0].waits for each in stretches.values()] == [[0, 0, 0, 1], [1, 0]]

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from dynamiccl.observe import Observers, metrics
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Round
+from dynamiccl.tuning.events import Waits
 from tests.observe.jobs import (
     FAST,
     SIZE,
@@ -50,7 +50,7 @@ def test_values():
     )
     events.append(measured(11, "stock", rate=SIZE, exploring=True, exploration_seconds=1.5, stock_time=11))
     events += [measured(12, stock_time=11), started()]
-    events += [Round(15, "world", 1, (0, 0, 0.5, 0)), Round(15, "world", 1, ())]
+    events += [Waits.of(15, "world", 1, (0, 0, 0.5, 0))]
     observe(events, registry=registry)
     for name, labels, expected in [
         ("calls_total", WORKLOAD, 24),

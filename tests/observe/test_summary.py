@@ -24,10 +24,9 @@ def test_says_what_was_not_measured():
 
 
 def test_no_speedup_is_claimed_over_stock_on_an_earlier_network():
-    events = [started(), measured(1, rate=SIZE), measured(2, rate=10 * SIZE)]
+    events = [started(), measured(1, rate=SIZE), measured(2, rate=10 * SIZE, stock_stale=True)]
     assert observe(events).summary().endswith("stock 67.1 Mbit/s, measured before throughput changed")
     assert observe([*events, measured(3, rate=10 * SIZE, stock_time=3)]).summary().endswith("(10.00x)")
-    assert observe([*events[:2], measured(2, "better", rate=10 * SIZE)]).summary().endswith("(10.00x)")
 
 
 def test_one_host_has_no_link_rates():

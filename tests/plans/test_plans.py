@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dynamiccl.errors import InputError
 from dynamiccl.network.topology import Topology
-from dynamiccl.plans import COLLECTIVES, FAMILIES, STOCK, Planner, parse_arm, wire_limit_seconds
+from dynamiccl.plans import COLLECTIVES, FAMILIES, STOCK, GlooArm, Planner, wire_limit_seconds
 from dynamiccl.plans.plan import SHARDED
 from dynamiccl.plans.program import compile_program
 
@@ -150,4 +150,4 @@ def test_measuring_noise_does_not_unbalance_equal_racks():
 @pytest.mark.parametrize("arm", ["rink", "ring:7k", ""])
 def test_unknown_arm_is_refused_with_the_choices(arm):
     with pytest.raises(InputError, match="hier"):
-        parse_arm(arm)
+        GlooArm.parse(arm)

@@ -141,7 +141,7 @@ def profile(tmp_path):
 def test_a_profile_gives_the_network_and_the_messages(profile, capsys):
     path, group = profile
     before = path.read_bytes()
-    results = json.loads(run(capsys, "simulate", "--profile", path, *QUICK, "--json"))
+    results = json.loads(run(capsys, "simulate", "--profile", path, *QUICK, "--model-error", 0, "--json"))
     stock_seconds = Planner(group.topology).seconds("stock", "all_gather", 3 << 20)
     assert results["stock"]["seconds"] == pytest.approx(results["steps"] * stock_seconds)
     assert path.read_bytes() == before

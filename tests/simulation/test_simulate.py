@@ -13,11 +13,13 @@ from dynamiccl.network.scenario import load_scenario, shipped_scenarios
 from dynamiccl.network.sections import Noise, Workload
 from dynamiccl.options import Options
 from dynamiccl.plans import COLLECTIVES, Planner, wire_limit_seconds
-from dynamiccl.simulation.job import Job, noise_factors
+from dynamiccl.simulation.job import SimulatedJob, noise_factors
 from dynamiccl.simulation.network import share_links
 from dynamiccl.simulation.results import margin
 from dynamiccl.simulation.worlds import make_world
 from dynamiccl.tuning.events import Measured, Probed
+
+TRUST, SEED = "dynamiccl.simulation.baselines:TrustModel", 2
 
 
 def shortened(name, steps, **workload):
@@ -47,7 +49,7 @@ def test_baselines_of_a_replay_match_arithmetic():
 
 
 def test_without_drift_regret_is_the_sum_of_pulls_times_gaps():
-    results = simulate(shortened("two-racks", 300), "epsilon-greedy:epsilon=0.5", runs=2)
+    results = simulate(shortened("two-racks", 300), "epsilon-greedy:epsilon=0.5", runs=2, model_error=0)
     outcome = results.policies[0]
     seconds = Planner(load_scenario("two-racks").topology()).arms("all_reduce", 8 << 20)
     gaps = {arm: use.calls * (seconds[arm] - min(seconds.values())) for arm, use in outcome.arms.items()}
@@ -59,7 +61,7 @@ def test_without_drift_regret_is_the_sum_of_pulls_times_gaps():
 
 
 def test_the_oracle_is_near_the_wires_limit_and_not_past_it():
-    results = simulate(shortened("two-racks", 10), "adaptive", runs=1)
+    results = simulate(shortened("two-racks", 10), "adaptive", runs=1, model_error=0)
     limit = wire_limit_seconds(load_scenario("two-racks").topology(), 8 << 20)
     assert limit <= results.oracle.step_seconds[0] <= 1.1 * limit
 
@@ -82,9 +84,43 @@ def test_a_world_is_its_scenario_at_every_step(name):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-def test_every_policy_runs_and_gains_on_slow_uplinks(policy):
-    results = simulate(shortened("two-racks", 100), policy, runs=1)
-    assert results.speedup(results.policies[0]) > 2
+def test_every_policy_beats_one_that_ignores_its_measurements(policy):
+    """With this seed, the model's favourite is not the best arm."""
+    results = simulate(shortened("two-racks", 300), [policy, TRUST], seed=SEED, runs=1, model_error=0.3)
+    learning, trusting = results.policies
+    assert learning.regret_seconds < 0.75 * trusting.regret_seconds
+
+
+@pytest.mark.parametrize("name", ["even", "two-racks"])
+def test_the_default_loses_little_whether_or_not_the_model_errs(name):
+    def losses(error, policies, seeds):
+        results = [simulate(name, policies, seed=seed, runs=1, model_error=error) for seed in seeds]
+        return np.mean(
+            [[o.regret_seconds / each.oracle_seconds for o in each.policies] for each in results], 0
+        )
+
+    default, trusting = losses(0.3, ["adaptive", TRUST], range(6))
+    assert default < trusting / 3
+    assert losses(0, ["adaptive"], range(2))[0] < 0.015
+
+
+def test_the_models_error_is_seeded_hidden_and_by_family_and_size():
+    def errors(seed, state=0, nbytes=8 << 20):
+        noise = Noise(model_error=0.3, model_error_every="30 s")
+        world = make_world(load_scenario("two-racks").model_copy(update={"noise": noise}), seed=seed)
+        arms = world.arms(nbytes, state)
+        assert arms == exact.arms(nbytes, 0)
+        return {
+            (each.family, round(each.seconds / world.seconds(arm, nbytes, 0, state), 9))
+            for arm, each in arms.items()
+        }
+
+    exact = make_world("two-racks", model_error=0)
+    drawn = errors(1)
+    assert len(drawn) == len(dict(drawn)) == len({share for _, share in drawn}) > 4
+    assert all(0.7 <= share < 1 for _, share in drawn)
+    assert drawn == errors(1)
+    assert not drawn & (errors(2) | errors(1, state=1) | errors(1, nbytes=2 << 20))
 
 
 @pytest.mark.parametrize("collective", COLLECTIVES)
@@ -100,13 +136,13 @@ def test_every_collective_and_size_is_called_once_a_step(collective, hosts):
 def test_the_tuner_is_told_of_the_calls_that_ran():
     events = []
     world = make_world(shortened("two-zones", 200), None)
-    made = list(Job(world, Options(), np.random.SeedSequence(0), events.append).calls())
+    made = list(SimulatedJob(world, Options(), np.random.SeedSequence(0), events.append).calls())
     told, ran = {}, {}
     for event in events:
         if isinstance(event, Measured):
             told[event.arm] = told.get(event.arm, 0) + event.nbytes
     for call in made:
-        if sum(ran.values()) < sum(told.values()):  # The last tail ends with the job, unreported.
+        if sum(ran.values()) < sum(told.values()):  # The last untimed calls end with the job, unreported.
             ran[call.arm] = ran.get(call.arm, 0) + call.nbytes
     assert told == ran
     assert len(told) > 2
@@ -186,6 +222,7 @@ def test_progress_rises_to_one():
         ({"epsilons": [2]}, "epsilon=2"),
         ({"alphas": [0]}, "alpha=0"),
         ({"seed": -1}, "seed=-1"),
+        ({"model_error": 1}, "model_error=1"),
         ({"runs": 0}, "runs=0"),
         ({"pace": math.nan}, "pace=nan"),
         ({"metrics_port": 70000}, "metrics_port=70000"),

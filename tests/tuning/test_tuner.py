@@ -1,48 +1,57 @@
 """The tuner, driving a job whose arms have known times."""
 
+import logging
+import random
 from collections import Counter
 
 import pytest
 
 from dynamiccl.bandit import POLICIES
 from dynamiccl.options import Options
-from dynamiccl.tuning.events import Changed, Measured, Suspended
-from dynamiccl.tuning.messages import Call, Report
-from dynamiccl.tuning.tuner import FIRST, Tuner
+from dynamiccl.plans.candidates import Candidate
+from dynamiccl.tuning.budget import Budget
+from dynamiccl.tuning.events import Changed, Measured, Suspended, Switched
+from dynamiccl.tuning.intervals import Intervals
+from dynamiccl.tuning.reports import Report
+from dynamiccl.tuning.tuner import Tuner
 
 NBYTES = 1 << 20
+KEY = "all_reduce", NBYTES
 
 
 class Job:
-    def __init__(self, seconds, predicted=None, compute=None, collective="all_reduce", **options):
+    """By default the model is exact, and a step computes for 10 ms."""
+
+    def __init__(
+        self, seconds, predicted=None, compute=None, collective="all_reduce", noise=0.0, stored=(), **options
+    ):
         self.seconds, self.predicted, self.compute = seconds, predicted or dict(seconds), compute or {}
-        self.collective, self.events, self.now = collective, [], 0.0
-        self.tuner = Tuner("world", Options(**options), self.events.append)
-        self.decision, self.tail = FIRST, []
+        self.collective, self.noise, self.stored, self.plans = collective, noise, stored, {}
+        self.events, self.now, self.rng, self.intervals = [], 0.0, random.Random(0), Intervals()
+        self.tuner = Tuner("world", Options(**options), self.events.append, Budget(), hosts=1)
 
-    def arms(self, collective, nbytes):
-        return self.predicted
-
-    def span(self, span, arms, used):
-        calls = []
-        while len(calls) < span.calls and len(calls) * NBYTES < span.nbytes:
-            arm = arms.get((self.collective, NBYTES), self.decision.default)
-            calls.append(Call(self.collective, NBYTES, self.now, self.now + self.seconds[arm]))
-            self.now += self.seconds[arm] + self.compute.get(arm, 0.01)
-            used[arm] += 1
-        return calls
+    def candidates(self, collective, nbytes):
+        return {arm: Candidate(each, arm, self.plans.get(arm)) for arm, each in self.predicted.items()}
 
     def run(self, calls, **report):
         used = Counter()
-        while used.total() < calls:
-            window = self.span(self.decision.window, self.decision.arms, used)
-            self.tuner.learn(Report(self.now, window, self.tail, **report))
-            if self.decision is FIRST:
-                self.tuner.offer(self)
-            following = self.tuner.decide()
-            self.tail = self.span(self.decision.tail, self.decision.best, used)
-            self.decision = following
+        for _ in range(calls):
+            assert self.intervals.ready()
+            arm, batch, sample = self.intervals.place(self.collective, NBYTES)
+            seconds = self.seconds[arm] * self.rng.lognormvariate(0, self.noise)
+            if sample:
+                sample.start, sample.finish = self.now, self.now + seconds
+            self.now += seconds + self.compute.get(arm, 0.01)
+            used[arm] += 1
+            if batch.closed:
+                self.tuner.learn(Report(self.now, batch.untimed, batch.timed, **report))
+                if not self.intervals.started:
+                    self.tuner.offer(self, self.stored)
+                self.intervals.deliver(self.tuner.decide())
         return used
+
+    def heard(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
 
 
 def test_settles_on_the_arm_that_is_best_and_not_the_one_predicted_best():
@@ -56,35 +65,131 @@ def test_hopeless_arms_are_never_run():
     assert Job({"stock": 0.1, "star": 0.3}).run(2000).keys() == {"stock"}
 
 
-def test_no_plan_runs_where_stock_is_as_quick_as_any_could_be():
-    assert Job({"stock": 0.1, "ring": 0.094}).run(2000).keys() == {"stock"}
+def test_a_small_gain_is_taken():
+    assert Job({"stock": 0.1, "ring": 0.094}, noise=0.02).run(2000)["ring"] > 1700
 
 
-def test_plans_are_tried_when_stock_is_slower_than_the_model_says():
-    assert Job({"stock": 0.2, "ring": 0.1}, {"stock": 0.1, "ring": 0.094}).run(100)["ring"] > 85
+def test_a_plan_is_found_that_the_model_thinks_slower_than_stock():
+    assert Job({"stock": 0.1, "ring": 0.08}, {"stock": 0.1, "ring": 0.12}).run(1000)["ring"] > 850
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_policy_can_spend_more_than_two_percent_on_exploring(policy):
     seconds = {"stock": 0.02, "ring": 0.05, "direct": 0.06, "hier": 0.04}
     job = Job(seconds, dict.fromkeys(seconds, 0.015) | {"stock": 0.02}, policy=policy)
-    assert (calls := job.run(1000).total()) * 0.03 / job.now > 0.98
-    assert sum(event.calls for event in job.events if isinstance(event, Measured)) == calls - len(job.tail)
+    job.run(1000)
+    assert 1000 * 0.03 / job.now > 0.98
+    uncovered = job.intervals.batch
+    assert sum(event.calls for event in job.heard(Measured)) == 1000 - len(
+        uncovered.untimed + uncovered.timed
+    )
 
 
-def test_a_plan_that_wins_the_collective_but_slows_the_step_loses():
-    job = Job({"stock": 0.02, "shm": 0.01}, compute={"stock": 0.08, "shm": 0.1})
+@pytest.mark.parametrize("policy", ["adaptive", "ucb"])
+def test_alpha_is_the_step_of_the_estimate_that_is_reported(policy):
+    job = Job({"stock": 0.9, "hier": 0.3}, policy=policy, alpha=0.25)
+    job.run(10)
+    job.seconds["hier"] = 0.297
+    job.run(2)
+    assert job.heard(Measured)[-1].estimates["hier"] == pytest.approx(
+        NBYTES * (0.75**2 / 0.3 + (1 - 0.75**2) / 0.297)
+    )
+
+
+def test_alpha_sets_how_soon_the_default_policy_follows_a_slide():
+    def calls_on_ring(alpha):
+        job, used = Job({"stock": 0.9, "ring": 0.3, "hier": 0.33}, noise=0.03, alpha=alpha), Counter()
+        for _ in range(200):
+            used += job.run(1)
+            job.seconds["ring"] *= 1.001
+        return used["ring"]
+
+    assert calls_on_ring(0.3) < 0.8 * calls_on_ring(0.005)
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_a_plan_that_wins_the_collective_but_slows_the_step_loses(noise):
+    job = Job({"stock": 0.02, "shm": 0.01}, compute={"stock": 0.08, "shm": 0.095}, noise=noise)
+    job.run(100)
+    assert job.run(400)["stock"] > 340
+
+
+def test_a_plan_comes_back_when_it_stops_slowing_the_step():
+    job = Job({"stock": 0.02, "shm": 0.01}, compute={"stock": 0.08, "shm": 0.095})
     job.run(200)
-    assert job.run(200)["stock"] > 160
+    job.compute["shm"] = 0.08
+    job.run(1000)
+    assert job.run(400)["shm"] > 340
 
 
-def test_a_change_is_reported_and_followed():
+def test_a_change_is_reported_once_and_followed():
     job = Job({"stock": 0.1, "ring": 0.05, "hier": 0.055})
     job.run(200)
     job.seconds["ring"] = 0.2
-    job.run(20)
-    assert [event.arm for event in job.events if isinstance(event, Changed)][:1] == ["ring"]
+    job.run(40)
+    assert [(event.arm, round(event.before / event.after)) for event in job.heard(Changed)] == [("ring", 4)]
     assert job.run(100)["hier"] > 80
+
+
+def test_stock_is_out_of_date_after_a_large_change():
+    job = Job({"stock": 3.0, "hier": 0.3})
+    job.run(20)
+    assert not job.heard(Measured)[-1].stock_stale
+    job.seconds["hier"] = 0.9
+    job.run(5)
+    assert job.heard(Measured)[-1].stock_stale
+
+
+def test_equal_arms_seldom_take_turns():
+    job = Job({"stock": 0.9, "hier": 0.3, "leaders": 0.3}, noise=0.05)
+    job.run(3000)
+    assert len(job.heard(Switched)) < 10 * job.now / 300  # the rate at which the alert fires
+    assert not job.heard(Changed)
+
+
+def test_a_new_map_keeps_what_it_did_not_change():
+    job = Job({"stock": 0.36, "hier": 0.3, "ring": 0.31, "tree": 0.32, "star": 0.33}, noise=0.02)
+    job.run(300)
+    before = job.tuner.learners[KEY].measured
+    assert len(before) == 5
+    job.predicted |= {"ring": 0.2, "tree": 0.33, "direct": 0.3}
+    job.plans["star"] = "other trees"
+    job.tuner.offer(job)
+    assert job.tuner.learners[KEY].measured == {arm: before[arm] for arm in ("stock", "hier", "tree")}
+
+
+@pytest.mark.parametrize("predicted", [None, 1.0])
+def test_a_job_that_starts_from_its_own_profile_keeps_a_modest_gain(predicted):
+    seconds = {"stock": 0.0112, "tree/simple": 0.01, "ring/ll": 0.013}
+    model = dict.fromkeys(seconds, predicted and 0.011)
+    cold = Job(seconds, model, noise=0.02)
+    cold_calls = cold.run(1500)["tree/simple"]
+    warm = Job(seconds, model, noise=0.02, stored=cold.tuner.learned())
+    assert warm.run(1500)["tree/simple"] > max(1300, 0.98 * cold_calls)
+
+
+def test_a_profiles_estimate_is_kept_while_its_arm_is_not_on_offer():
+    cold = Job({"stock": 0.9, "hier": 0.3})
+    cold.run(10)
+    warm = Job({"stock": 0.9}, stored=cold.tuner.learned())
+    warm.run(10)
+    assert warm.tuner.learned()[0].best == "hier"
+    assert warm.heard(Measured)[-1].estimates.keys() == {"stock"}
+
+
+def test_stocks_cold_first_call_counts_only_until_its_second():
+    job = Job({"stock": 0.4})
+    job.run(1)
+    job.seconds["stock"] = 0.3
+    job.run(1)
+    assert job.heard(Measured)[-1].estimates == {"stock": pytest.approx(NBYTES / 0.3)}
+
+
+def test_every_decision_logs_its_reason(caplog):
+    with caplog.at_level(logging.DEBUG, "dynamiccl"):
+        Job({"stock": 0.9, "hier": 0.3, "ring": 0.31}).run(20)
+    assert len(caplog.messages) == 20
+    assert any("runs ring, then hier: its prior is close to the best" in text for text in caplog.messages)
 
 
 @pytest.mark.parametrize(
@@ -111,4 +216,4 @@ def test_tuning_resumes_after_a_halt():
     job = Job({"stock": 0.9, "hier": 0.3})
     job.run(10, halted="asked")
     assert job.run(20)["hier"] > 15
-    assert sum(isinstance(event, Suspended) for event in job.events) == 1
+    assert len(job.heard(Suspended)) == 1

@@ -11,14 +11,14 @@ from torch.futures import Future
 
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime import torch_api
-from dynamiccl.runtime.epochs import Sample, Window
 from dynamiccl.runtime.gloo.buffers import write
-from dynamiccl.runtime.gloo.executor import Executor, Task
 from dynamiccl.runtime.gloo.outcome import Outcome
 from dynamiccl.runtime.gloo.plan_run import PlanRun
 from dynamiccl.runtime.messages import Message
 from dynamiccl.runtime.operators import Operator, device_type_of
 from dynamiccl.runtime.torch_api import Boxed
+from dynamiccl.transport.executor import Executor, Task
+from dynamiccl.tuning.intervals import Batch, Sample
 
 StandIns = tuple[tuple[Tensor, Tensor], ...]
 """Each of some outputs, and the tensor that is written in its place."""
@@ -28,7 +28,7 @@ class Call:
     arm = STOCK
     index = 0
     """Its place among the group's calls."""
-    window: Window | None = None
+    batch: Batch | None = None
     sample: Sample | None = None
     run: PlanRun | None = None
     task: Task | None = None

@@ -15,24 +15,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from dynamiccl.control.agreement import PATIENCE_SECONDS
+from dynamiccl.control.rendezvous import JOIN_SECONDS, Directory, Members
+from dynamiccl.control.watchdog import STALL_SECONDS, Wait
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime import torch_api
 from dynamiccl.runtime.gloo import timeouts
+from dynamiccl.runtime.gloo.backend import GlooBackend
 from dynamiccl.runtime.gloo.call import Call, is_plain
-from dynamiccl.runtime.gloo.executor import Task
-from dynamiccl.runtime.gloo.network import Network
 from dynamiccl.runtime.gloo.outcome import Outcome
 from dynamiccl.runtime.gloo.plan_run import PlanRun, announce_loss
-from dynamiccl.runtime.group import PATIENCE_SECONDS, Group
+from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
-from dynamiccl.runtime.lanes import Function, Lane
-from dynamiccl.runtime.loop import TICK_SECONDS
 from dynamiccl.runtime.messages import impossible
 from dynamiccl.runtime.operators import Operator
-from dynamiccl.runtime.rendezvous import JOIN_SECONDS, Directory, Members
-from dynamiccl.runtime.sockets import CLOSED, MISMATCH, PeerError
 from dynamiccl.runtime.torch_api import Boxed
-from dynamiccl.runtime.watchdog import STALL_SECONDS, Wait
+from dynamiccl.transport.executor import Task
+from dynamiccl.transport.loop import TICK_SECONDS
+from dynamiccl.transport.sockets import CLOSED, MISMATCH, PeerError
+from dynamiccl.transport.threads import Function, SerialExecutor
 
 UNTUNED = 0
 """The signature of any call that is not tuned."""
@@ -41,16 +42,15 @@ UNTUNED = 0
 class GlooEngine(Group):
     holds_calls = True
 
-    def __init__(self, job: Job, members: Members, directory: Directory, backend: Any) -> None:
-        super().__init__(job, members, directory, backend, Network(job, members))
+    def __init__(self, job: Job, members: Members, directory: Directory, stock: Any) -> None:
+        super().__init__(job, members, directory, stock, GlooBackend(job, directory))
         self._size = members.size
-        self._pinned = job.options_for(members.backend).arm not in (None, STOCK)
         self._held: deque[Call] = deque()
         self._plans: deque[Call] = deque()
         self._unfinished: set[Outcome] = set()
         """Those of our Works whose callbacks have yet to end."""
         self._watched: set[torch_api.Completion] = set()
-        self._watches = Lane(job.pool, urgent=True)
+        self._watches = SerialExecutor(job.pool, urgent=True)
         self._progress = 0.0
         """When a call last ended, or a decision came."""
         self._releasing = False
@@ -61,7 +61,7 @@ class GlooEngine(Group):
 
     @property
     def made(self) -> int:
-        return self.history.count + len(self._held)
+        return self.digests.count + len(self._held)
 
     @property
     def busy(self) -> bool:
@@ -73,28 +73,28 @@ class GlooEngine(Group):
             return not all(call.is_async for call in (*self._plans, *self._held))
 
     def patience_seconds(self) -> float:
-        if self.epochs.started:
+        if self.intervals.started:
             return math.inf
         # A pinned arm must start at the same call in every run, or the results' bits would differ. But a peer
         # that cannot join has gone on to stock, and its timeout is running.
-        if self._pinned and self.member and self.member.window:
+        if self.pinned and self.member and self.member.batch:
             return min(JOIN_SECONDS, self.timeout_seconds() / 2)
-        if self._pinned:
+        if self.pinned:
             return math.inf
         return PATIENCE_SECONDS if self.job.patient else 0.0
 
-    def coasts(self, operator: Operator, args: tuple) -> bool:
+    def takes_fast_path(self, operator: Operator, args: tuple) -> bool:
         if (
-            not self.epochs.coasting
+            not self.intervals.fast_path
             or not (message := operator.read(self._size, *args))
             or not is_plain(message)
         ):
             return False
         with self.lock:
-            if self._held or self.failure or self.retired or not self.epochs.coasting:
+            if self._held or self.failure or self.retired or not self.intervals.fast_path:
                 return False
-            self.history.add(message.signature)
-            self.epochs.place(message.collective, message.nbytes)
+            self.digests.add(message.signature)
+            self.intervals.place(message.collective, message.nbytes)
         return True
 
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
@@ -130,7 +130,7 @@ class GlooEngine(Group):
         if not (self._plans or self._held):
             return []
         seconds, run = self.timeout_seconds(), self._plans[0].run if self._plans else None
-        held = list(enumerate(self._held, self.history.count))
+        held = list(enumerate(self._held, self.digests.count))
         # At the head of the queue, it is in Gloo's hands.
         waits = [
             timeouts.monitored_barrier_wait(index, call, self.members.rank, seconds)
@@ -146,9 +146,7 @@ class GlooEngine(Group):
         )
 
     def disconnected_peers(self, peers: list[int]) -> list[int]:
-        return torch_api.disconnected_peers(
-            self.backend, [peer for peer in peers if peer != self.members.rank]
-        )
+        return torch_api.disconnected_peers(self.stock, [peer for peer in peers if peer != self.members.rank])
 
     def wake(self) -> None:
         super().wake()
@@ -173,9 +171,9 @@ class GlooEngine(Group):
         if disconnect and index:
             # Slower ranks may finish the earlier calls, but not wait for long: those may differ too.
             self._disconnect_time = self._disconnect_time or perf_counter() + STALL_SECONDS
-        elif disconnect and self._disconnect_time != math.inf and self.backend:
+        elif disconnect and self._disconnect_time != math.inf and self.stock:
             self._disconnect_time, self._out_of_order = math.inf, True
-            torch_api.disconnect(self.backend)
+            torch_api.disconnect(self.stock)
 
     def settle(self, patience_seconds: float) -> bool:
         began = perf_counter()
@@ -197,7 +195,7 @@ class GlooEngine(Group):
         return max(self._progress, run.moved if run else 0.0)
 
     def _first_unfinished(self) -> int:
-        return self._plans[0].index if self._plans else self.history.count
+        return self._plans[0].index if self._plans else self.digests.count
 
     def _may_start(self, call: Call) -> bool:
         if call.earlier:
@@ -214,10 +212,10 @@ class GlooEngine(Group):
 
     def _place(self, call: Call) -> None:
         """Gives the call its place and its arm, and queues it if that is a plan."""
-        message, call.index = call.message, self.history.count
-        # While coasting, every call counts, because `coasts` does not look at the reduction.
-        tuned = message and (call.understood() or self.epochs.coasting)
-        self.history.add(message.signature if message and tuned else UNTUNED)
+        message, call.index = call.message, self.digests.count
+        # On the fast path every call counts, because `takes_fast_path` does not look at the reduction.
+        tuned = message and (call.understood() or self.intervals.fast_path)
+        self.digests.add(message.signature if message and tuned else UNTUNED)
         failed_before = call.earlier and any(each.failure for each in call.earlier)
         try:
             if (
@@ -227,7 +225,7 @@ class GlooEngine(Group):
             ):
                 raise dist.DistBackendError(self.failure)
             if message and tuned:
-                call.arm, call.window, call.sample = self.place(message.collective, message.nbytes)
+                call.arm, call.batch, call.sample = self.place(message.collective, message.nbytes)
         except dist.DistBackendError as error:
             call.error, self._out_of_order = error.with_traceback(None), True
         if call.arm != STOCK and call.index >= self.failed_index:
@@ -245,7 +243,7 @@ class GlooEngine(Group):
         if call.arm != STOCK and not call.error:
             assert self.member and call.message
             channel = self.member.channel
-            call.run = PlanRun(self.epochs.context, call.arm, call.message, channel, self.history.digest)
+            call.run = PlanRun(self.intervals.setup, call.arm, call.message, channel, self.digests.latest)
             call.task = Task(channel, call.run.steps(call.owns_inputs), partial(self._end_plan, call))
             self._plans.append(call)
             call.executor = self.member.transport.executor
@@ -285,10 +283,10 @@ class GlooEngine(Group):
             )
         except Exception:
             with self.lock:
-                if call.window:
-                    self.ended(call.window)
-                elif not call.message and self.history.count == call.index + 1:
-                    self.history.undo()  # stock refused it, perhaps on this rank alone
+                if call.batch:
+                    self.ended(call.batch)
+                elif not call.message and self.digests.count == call.index + 1:
+                    self.digests.undo()  # stock refused it, perhaps on this rank alone
             raise
         if not (call.outcome or call.sample or call.stand_ins or call.earlier):
             return work
@@ -324,7 +322,7 @@ class GlooEngine(Group):
             if error:
                 self._fail_plan(call, error)
                 error = dist.DistBackendError(self.failure) if isinstance(error, Exception) else error
-            call.started = call.run.started
+            call.started, call.sample = call.run.started, None if call.run.cold else call.sample
             self._record(call, error)
             call.task = call.run = None
         if call.work is not None:
@@ -335,7 +333,7 @@ class GlooEngine(Group):
     def _fail_plan(self, call: Call, error: BaseException) -> None:
         problem = error.problem if isinstance(error, PeerError) else None
         if isinstance(error, PeerError) and problem == CLOSED and self.member:
-            channel, links = self.member.channel, self.epochs.context.links.values()
+            channel, links = self.member.channel, self.intervals.setup.links.values()
             call.executor.submit(
                 Task(-channel, announce_loss(channel, links, error.peers[0]), lambda _: None)
             )
@@ -359,8 +357,8 @@ class GlooEngine(Group):
         self._progress = perf_counter()
         if (sample := call.sample) and not error:
             sample.arrival, sample.start, sample.finish = call.arrival, call.started, self._progress
-        if call.window:
-            self.ended(call.window)
+        if call.batch:
+            self.ended(call.batch)
         if self.retired or call.completion:
             self.changed.notify_all()
 

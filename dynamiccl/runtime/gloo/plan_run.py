@@ -2,19 +2,18 @@
 
 import select
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
 from zlib import crc32
 
+from dynamiccl.debug import ignored
 from dynamiccl.plans import Planner
 from dynamiccl.plans.program import Program, compile_program
 from dynamiccl.runtime.gloo.buffers import Arithmetic, arithmetic, bytes_of, is_flat, pack, scratch, unpack
-from dynamiccl.runtime.gloo.executor import POLL_SECONDS, Steps
-from dynamiccl.runtime.gloo.links import ABORT, Link, LinkError, Stream
 from dynamiccl.runtime.messages import Message
-from dynamiccl.runtime.sockets import PeerError
+from dynamiccl.transport.executor import POLL_SECONDS, Steps
+from dynamiccl.transport.links import ABORT, Link, LinkError, Stream, blame
 
 CACHED_PROGRAMS = 128
 FLUSH_SECONDS = 2.0
@@ -35,11 +34,6 @@ class Plans:
         self.program = program
 
 
-def blame(error: LinkError, links: Mapping[int, Link]) -> PeerError:
-    peers = [peer for peer, link in links.items() if link is error.link]
-    return PeerError(peers if error.lost_rank is None else [error.lost_rank], error.problem)
-
-
 def announce_loss(channel: int, links: Iterable[Link], lost_rank: int) -> Steps:
     """Tells the peers that wait for this rank. The coordinator would too, but it may be the lost one."""
     deadline, waiting = perf_counter() + FLUSH_SECONDS, list(links)
@@ -48,7 +42,7 @@ def announce_loss(channel: int, links: Iterable[Link], lost_rank: int) -> Steps:
     while perf_counter() < deadline:
         links, waiting = waiting, []
         for link in links:
-            with suppress(LinkError):
+            with ignored(LinkError):
                 waiting += [] if link.flush() else [link]
         if not waiting:
             return
@@ -64,6 +58,8 @@ class PlanRun:
         self._awaited: Mapping[Link, int] = {}
         self.started = self.moved = 0.0
         """When it began, and when a chunk last came or went."""
+        self.cold = False
+        """One of its links had yet to carry a message near this size, so its time says little of the arm."""
 
     @property
     def awaited(self) -> list[int]:
@@ -71,11 +67,15 @@ class PlanRun:
 
     def steps(self, owns_inputs: bool) -> Steps:
         """With `owns_inputs`, the message's inputs are copies, which may be overwritten."""
-        self.started = self.moved = perf_counter()
+        self.moved = perf_counter()
         plans, message = self._plans, self._message
         collective, inputs, outputs = message.collective, message.inputs, message.outputs
         nbytes, rank = message.nbytes, plans.rank
         program, code = plans.program(self._arm, collective, message.root, nbytes, message.itemsize)
+        for peer in program.receipts:
+            if nbytes > 2 * (link := plans.links[peer]).largest_message_nbytes:
+                link.largest_message_nbytes, self.cold = nbytes, True
+        self.started = perf_counter()  # compiling is done once, and is not the arm's time
         self._stream.tag = (self._stream.tag ^ code) % ABORT
         math = arithmetic(inputs[0].dtype, message.op) if message.op else None
         shard = slice(nbytes // plans.size * rank, nbytes // plans.size * (rank + 1))

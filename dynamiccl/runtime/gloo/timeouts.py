@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import partial
 from time import perf_counter
 
+from dynamiccl.control.roll_call import ANSWER_SECONDS
+from dynamiccl.control.watchdog import Wait
 from dynamiccl.runtime.gloo.call import Call
-from dynamiccl.runtime.roll_call import ANSWER_SECONDS
 from dynamiccl.runtime.torch_api import Boxed
-from dynamiccl.runtime.watchdog import Wait
 
 GLOO_THREADS = 2
 """Gloo starts this many of a group's calls at a time, and a call's timeout runs from its start."""

@@ -1,7 +1,7 @@
 """Runs each call of an NCCL group on its arm, and times a sample of them.
 
 NCCL's calls never wait for peers on the host, so neither do ours. When tuning, a call that gets ahead of its
-decision overruns the epoch on stock. When only observing, it runs at once and is counted later.
+decision overruns the interval on stock. When only observing, it runs at once and is counted later.
 
 Without an explicit mode, calls are only counted: we make no CUDA call and keep no Work.
 """
@@ -10,33 +10,32 @@ import math
 import os
 import weakref
 from collections import deque
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from dynamiccl.control.agreement import LAST_ROUND_SECONDS, PATIENCE_SECONDS, Placed
+from dynamiccl.control.rendezvous import Directory, Members
+from dynamiccl.debug import log_error
 from dynamiccl.nccl.arms import Arm
 from dynamiccl.nccl.environment import prepare_environment
 from dynamiccl.nccl.plugin import Plugin
 from dynamiccl.options import Options
 from dynamiccl.plans import STOCK
-from dynamiccl.runtime.epochs import Epochs, Sample, Window
-from dynamiccl.runtime.group import LAST_ROUND_SECONDS, PATIENCE_SECONDS, Group, Placed
+from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
-from dynamiccl.runtime.lanes import Lane
 from dynamiccl.runtime.messages import Message
 from dynamiccl.runtime.nccl import gpu
-from dynamiccl.runtime.nccl.offers import Offers
+from dynamiccl.runtime.nccl.backend import NcclBackend
 from dynamiccl.runtime.nccl.timing import Mark, Reader, Timing
 from dynamiccl.runtime.operators import Operator
-from dynamiccl.runtime.rendezvous import Directory, Members
-from dynamiccl.runtime.sockets import PeerError
 from dynamiccl.runtime.torch_api import Boxed
-from dynamiccl.tuning.messages import Decision, Span, size_class
+from dynamiccl.transport.sockets import PeerError
+from dynamiccl.transport.threads import SerialExecutor
+from dynamiccl.tuning.intervals import Batch, Sample, size_class
 
-LEAST_TAIL_WINDOWS = 3
 MOST_UNCOUNTED = 100_000
 CTA_POLICY = "its options set a CTA policy, which a tuner may override"
 
@@ -69,31 +68,17 @@ def unsupported(group: dist.ProcessGroup) -> str | None:
     return f"the backend {name} is not torch's ProcessGroupNCCL for CUDA" if "nccl" in name else None
 
 
-class _SlackEpochs(Epochs):
-    """A round needs the GPU to finish the window, so without a tail the GPU would then have no work."""
-
-    def deliver(self, decision: Decision, context: Any) -> None:
-        # The first decision knows no step yet, and its long window should not put off the second.
-        if self.started and decision.tail.nbytes < LEAST_TAIL_WINDOWS * decision.window.nbytes:
-            decision = replace(
-                decision, tail=Span(*(LEAST_TAIL_WINDOWS * limit for limit in decision.window))
-            )
-        super().deliver(decision, context)
-
-
 class NcclEngine(Group):
-    def __init__(self, job: Job, members: Members, directory: Directory, backend: Any) -> None:
-        options = job.options_for(members.backend)
-        tuning = options.mode == "tune"
-        obstacle = (CTA_POLICY if gpu.has_cta_policy(backend) else _obstacle()) if tuning else None
-        self._offers = Offers(tuning, obstacle)
-        self._plugin = Plugin() if self._offers.tuning else None
-        super().__init__(job, members, directory, backend, self._offers)
-        self.epochs = _SlackEpochs()
-        self._pinned = options.arm not in (None, STOCK)
+    def __init__(self, job: Job, members: Members, directory: Directory, stock: Any) -> None:
+        tuning = job.options.mode == "tune"
+        self._nccl = NcclBackend(
+            job, (CTA_POLICY if gpu.has_cta_policy(stock) else _obstacle()) if tuning else None
+        )
+        self._plugin = Plugin() if self._nccl.tuning else None
+        super().__init__(job, members, directory, stock, self._nccl)
         self._timing = job.options.mode is not None
         self._uses_gpu = self._timing
-        self._reader, self._readings = Reader(lambda: self.failure), Lane(job.pool, urgent=False)
+        self._reader, self._readings = Reader(lambda: self.failure), SerialExecutor(job.pool, urgent=False)
         self._unread = 0
         self._uncounted: deque[tuple[str, int, int]] = deque()
         self._warm: set[tuple[str, int, str]] = set()
@@ -103,51 +88,51 @@ class NcclEngine(Group):
 
     @property
     def overruns(self) -> bool:  # type: ignore[override]
-        return self._offers.tuning
+        return self._nccl.tuning
 
     @property
     def busy(self) -> bool:
         return bool(self._unread or self._uncounted)
 
     def patience_seconds(self) -> float:
-        if not self._offers.tuning:
+        if not self._nccl.tuning:
             return math.inf  # no call waits
-        return PATIENCE_SECONDS if self._pinned or (self.job.patient and not self.epochs.started) else 0.0
+        return PATIENCE_SECONDS if self.pinned or (self.job.patient and not self.intervals.started) else 0.0
 
     def call(self, operator: Operator, keys: Any, args: tuple) -> Boxed:
-        idle = self.retired or (self.on_stock and self.epochs.spent)
+        idle = self.retired or (self.on_stock and self.intervals.spent)
         message = None if idle else operator.read(self.members.size, *args)
         if message is None or not message.understood() or gpu.in_open_group():
             return operator.work(keys, args)
         if self._uses_gpu and gpu.capturing(message.inputs[0].device):
             # It runs only when replayed, unseen and on stock, and a peer might meet that with a live call.
-            self._offers.obstacle = "a CUDA graph holds some of its calls"
+            self._nccl.obstacle = "a CUDA graph holds some of its calls"
             return operator.work(keys, args)
 
-        arm, window, sample = self._place(message)
+        arm, batch, sample = self._place(message)
         is_async, timing = operator.is_async(args), None
         try:
             begun = self._begin(message, is_async) if sample and self._timing else None
             work, on_arm = self._run(operator, keys, args, message, arm)
             timing = begun and self._end(begun, work if is_async else None)
         finally:
-            if window and not timing:
+            if batch and not timing:
                 with self.lock:
-                    self.ended(window)
-        if window and timing:
+                    self.ended(batch)
+        if batch and timing:
             # NCCL connects an algorithm at its first use.
             use = message.collective, size_class(message.nbytes), arm
             kept = sample if on_arm and use in self._warm else None
             self._warm.add(use)
             with self.lock:
                 self._unread += 1
-            self._readings.submit(partial(self._read, timing, window, kept))
+            self._readings.submit(partial(self._read, timing, batch, kept))
         return work
 
     def wake(self) -> None:
         while self._uncounted and self.ready():
-            if window := self._count(*self._uncounted.popleft())[1]:
-                self.ended(window)
+            if batch := self._count(*self._uncounted.popleft())[1]:
+                self.ended(batch)
         super().wake()
 
     def abort(self, index: float, text: str, disconnect: bool) -> None:
@@ -160,7 +145,8 @@ class NcclEngine(Group):
         super().abort(index, text, disconnect)
 
     def stay_on_stock(self) -> None:
-        self.epochs.window.overrun.extend(call[:2] for call in self._uncounted)
+        self.intervals.batch.untimed.extend((*call[:2], STOCK) for call in self._uncounted)
+        self.intervals.overrun += len(self._uncounted)
         self._uncounted.clear()
         super().stay_on_stock()
 
@@ -171,13 +157,13 @@ class NcclEngine(Group):
         return True
 
     def _count(self, collective: str, nbytes: int, signature: int) -> Placed:
-        self.history.add(signature)
+        self.digests.add(signature)
         return self.place(collective, nbytes)
 
     def _place(self, message: Message) -> Placed:
         call = message.collective, message.nbytes, message.signature
         with self.changed:
-            if self._offers.tuning and not self.ready():
+            if self._nccl.tuning and not self.ready():
                 self._await_decision()
             if not self._uncounted and self.ready():
                 return self._count(*call)
@@ -188,17 +174,17 @@ class NcclEngine(Group):
 
     def _await_decision(self) -> None:
         """Until our patience ends or, behind a fence, until a round that has every rank's report ends."""
-        if not self.changed.wait_for(lambda: not self._offers.tuning or self.ready(), self.timeout_seconds()):
+        if not self.changed.wait_for(lambda: not self._nccl.tuning or self.ready(), self.timeout_seconds()):
             self.fail(PeerError([0], "does not answer"), disconnect=True)
 
     def _run(
         self, operator: Operator, keys: Any, args: tuple, message: Message, arm: str
     ) -> tuple[Boxed, bool]:
         """Returns the call's Work, and whether it ran on the arm."""
-        if not self._plugin or (arm == STOCK and not self._offers.tuning):
+        if not self._plugin or (arm == STOCK and not self._nccl.tuning):
             return operator.work(keys, args), True
         if forced := _parse(arm):
-            self._plugin.decide(forced, self.epochs.context, message.collective, message.nbytes)
+            self._plugin.decide(forced, self.intervals.setup, message.collective, message.nbytes)
         else:
             self._plugin.watch()
         try:
@@ -206,7 +192,7 @@ class NcclEngine(Group):
         finally:
             offer = self._plugin.finish()
         if offer and offer.nbytes == message.nbytes:
-            self._offers.record(offer)
+            self._nccl.record(offer)
         return work, not forced or bool(offer and offer.applied)
 
     def _begin(self, message: Message, is_async: bool) -> Timing | None:
@@ -236,23 +222,24 @@ class NcclEngine(Group):
             self._stop_timing(error)
         return timing if self._timing else None
 
-    def _read(self, timing: Timing, window: Window, sample: Sample | None) -> None:
-        offers = self._offers
+    def _read(self, timing: Timing, batch: Batch, sample: Sample | None) -> None:
+        nccl = self._nccl
         try:
             if (times := self._reader.read(timing)) and sample:
                 sample.arrival, sample.start, sample.finish = times
-            if offers.tuning and self._unread == 1:  # not while a call behind this one is being timed
+            if nccl.tuning and self._unread == 1:  # not while a call behind this one is being timed
                 free_nbytes = gpu.free_nbytes(timing.device)
-                offers.free_nbytes = min(free_nbytes, offers.free_nbytes or free_nbytes)
+                nccl.free_nbytes = min(free_nbytes, nccl.free_nbytes or free_nbytes)
         except Exception as error:
             self._stop_timing(error)
         with self.lock:
             self._unread -= 1
-            self.ended(window)
+            self.ended(batch)
             self.wake()
 
     def _stop_timing(self, error: Exception) -> None:
         """A fault of the GPU's own reaches the job through torch, as it would without us."""
+        log_error(error)
         self._timing = False
-        self._offers.obstacle = f"calls cannot be timed: {error}"
+        self._nccl.obstacle = f"calls cannot be timed: {error}"
         self.job.warn(f"NCCL's calls are counted but not timed, because of {type(error).__name__}: {error}")

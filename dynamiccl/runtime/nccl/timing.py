@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dynamiccl.runtime.clocks import DRIFT
+from dynamiccl.control.clocks import DRIFT
 from dynamiccl.runtime.nccl import gpu
 from dynamiccl.runtime.torch_api import Boxed
 

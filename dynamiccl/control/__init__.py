@@ -1,0 +1,1 @@
+"""How ranks find each other, and agree through a coordinator. It imports no torch."""

@@ -1,0 +1,1 @@
+"""TCP, shared memory, the bandwidth test and the executor. It imports no torch."""

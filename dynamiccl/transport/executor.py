@@ -1,0 +1,136 @@
+"""The one executor: advances the plans and probes of all of a process's groups, and alone uses the links.
+
+Each group's tasks run in order, and different groups' side by side. One thread at a time does the work:
+a caller that would only wait anyway, or else one of the pool's.
+"""
+
+import select
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+
+import numpy as np
+
+from dynamiccl.debug import log_error
+from dynamiccl.transport.links import Link, Traffic
+from dynamiccl.transport.loop import Alarm
+from dynamiccl.transport.threads import Function, Pool
+
+POLL_SECONDS = 0.25
+
+Steps = Generator[dict[Link, int] | None, None, None]
+"""Whenever it can get no further, it yields the links that it waits for, each with its poll events.
+None lets the other tasks run without waiting for anything."""
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    channel: int
+    steps: Steps
+    end: Callable[[BaseException | None], Function | None]
+    """Gets the error, if any, and must not wait. What it returns may, as users' callbacks do."""
+    cancelled: BaseException | None = None
+
+
+class Executor:
+    def __init__(self, pool: Pool) -> None:
+        self.traffic = Traffic()
+        self._pool, self._alarm = pool, Alarm()
+        self._lock = threading.RLock()
+        self._idle = threading.Condition(self._lock)
+        self._queues: dict[int, deque[Task]] = {}
+        self._driven = self._closing = False
+
+    def submit(self, task: Task, can_drive: bool = False) -> bool:
+        """Returns whether the caller must now `drive`, which it never must without `can_drive`."""
+        with self._lock:
+            (queue := self._queues.setdefault(task.channel, deque())).append(task)
+            driven, self._driven = self._driven, True
+            if driven and len(queue) == 1:
+                self._alarm.ring()
+        if not (driven or can_drive):
+            self._pool.submit(self.drive, urgent=True)
+        return can_drive and not driven
+
+    def cancel(self, task: Task, error: BaseException) -> None:
+        """The task ends with this error, once those before it have ended."""
+        task.cancelled = task.cancelled or error
+        self._alarm.ring()
+
+    def drive(self, own: Task | None = None) -> None:
+        """Until the caller's own task has ended or, for a thread of the pool, until none is left."""
+        while True:
+            ended = self._advance(own)
+            afterwards = [function for task, error in ended.items() if (function := task.end(error))]
+            with self._lock:
+                for task in ended:
+                    self._queues[task.channel].popleft()
+                    if not self._queues[task.channel]:
+                        del self._queues[task.channel]
+                if not (more := bool(self._queues)):
+                    self._driven = False
+                    if self._closing:
+                        self._idle.notify_all()
+            here = afterwards.pop() if afterwards and not (own or more) else None
+            for function in afterwards:
+                self._pool.submit(function, urgent=True)
+            if not more:
+                return here() if here else None
+            if own in ended:
+                return self._pool.submit(self.drive, urgent=True)
+            del ended, afterwards, task  # they hold tensors
+
+    def close(self) -> None:
+        """Call it when no group has a task left. Afterwards the links are free to be closed."""
+        with self._lock:
+            self._closing = True
+            for queue in self._queues.values():
+                for task in queue:
+                    self.cancel(task, InterruptedError())
+            self._idle.wait_for(lambda: not self._driven, 4 * POLL_SECONDS)
+        self._alarm.close()
+
+    def _advance(self, own: Task | None) -> dict[Task, BaseException | None]:
+        """Returns as soon as some tasks have ended, with the error of each."""
+        ended: dict[Task, BaseException | None] = {}
+        with np.errstate(all="ignore"):  # inf and NaN are results, as they are under stock
+            while True:
+                with self._lock:
+                    tasks = [queue[0] for queue in self._queues.values()]
+                activity, ready = self.traffic.activity, False
+                masks: dict[Link, int] = {}
+                for task in tasks:
+                    try:
+                        waits = task.steps.throw(task.cancelled) if task.cancelled else next(task.steps)
+                    except StopIteration:
+                        ended[task] = None
+                    except BaseException as error:
+                        log_error(error)
+                        ended[task] = error.with_traceback(None)
+                    else:
+                        ready |= waits is None
+                        for link, mask in (waits or {}).items():
+                            masks[link] = masks.get(link, 0) | mask
+                if ended:
+                    return ended
+                try:
+                    # One task's reading may have brought what another waits for.
+                    if not ready and (len(tasks) == 1 or activity == self.traffic.activity):
+                        self._poll(masks, alone=len(tasks) == 1)
+                except BaseException as error:  # such as a signal handler's
+                    for task in [own] if own else tasks:
+                        task.cancelled = error
+
+    def _poll(self, masks: dict[Link, int], alone: bool) -> None:
+        poller = select.poll()
+        poller.register(alarm := self._alarm.reader.fileno(), select.POLLIN)
+        for link, mask in masks.items():
+            link.before_poll(alone)
+            poller.register(link.descriptor, mask)
+        events = dict(poller.poll(1000 * POLL_SECONDS))
+        if alarm in events:
+            self._alarm.clear()
+        for link in masks:
+            if link.descriptor in events:
+                link.wake(events[link.descriptor])

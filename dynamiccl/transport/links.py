@@ -1,0 +1,279 @@
+"""How chunks reach a peer, and the link that does it over TCP.
+
+No link ever blocks. All groups share it, so each chunk names its group's channel. It also carries its call's
+tag, so that ranks whose calls differ get an error and not each other's bytes. Only the executor uses links.
+"""
+
+import select
+import socket
+import struct
+from collections import deque
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from dynamiccl.debug import ignored, log_error
+from dynamiccl.transport.sockets import CLOSED, MISMATCH, PeerError
+from dynamiccl.transport.tcp import avoid_bbr
+
+LARGEST_CHUNK_NBYTES = 1 << 20
+# Waking for every packet of a slow link would take the CPU from the job.
+LOW_WATER_NBYTES = 256 << 10
+ABORT = 1 << 63
+"""A tag with this bit says that nothing more will come on the channel, because the rank in it is lost."""
+_HEADER = struct.Struct("!QQI")
+
+
+@dataclass
+class Traffic:
+    """What all links of a process have in common."""
+
+    channels: set[int] = field(default_factory=set)
+    """Those of open groups. Chunks for any other are dropped."""
+    activity: int = 0
+    """Goes up whenever a link reads or writes, which may let another call go on."""
+
+
+@dataclass(eq=False, slots=True)
+class Stream:
+    """One call's chunks."""
+
+    channel: int
+    tag: int
+    low_water_nbytes: int = LOW_WATER_NBYTES
+
+
+_NOBODY = Stream(0, 0, 1)
+
+
+class LinkError(Exception):
+    def __init__(self, link: "Link", problem: str, lost_rank: int | None = None) -> None:
+        super().__init__(problem)
+        self.link, self.problem, self.lost_rank = link, problem, lost_rank
+
+
+def blame(error: LinkError, links: Mapping[int, "Link"]) -> PeerError:
+    peers = [peer for peer, link in links.items() if link is error.link]
+    return PeerError(peers if error.lost_rank is None else [error.lost_rank], error.problem)
+
+
+class Link:
+    send_event = select.POLLOUT
+    chunk_nbytes = LARGEST_CHUNK_NBYTES
+    """The most that it carries at once."""
+
+    def __init__(self, connection: socket.socket, traffic: Traffic) -> None:
+        self.connection, self.descriptor, self._traffic = connection, connection.fileno(), traffic
+        connection.setblocking(False)
+        self.largest_message_nbytes = 0
+        """Of the plans that it has served, and so has warm buffers and a grown window for."""
+        self.can_send = self.can_receive = True
+        """False from when an attempt would have blocked until `wake`."""
+        self.early: dict[int, deque[tuple[int, memoryview]]] = {}
+        """Each channel's tags and chunks that were read to get at those behind them."""
+        self._waiting: dict[Stream, None] = {}
+        """The calls that wait to send, which take turns so that a large one cannot hold up the others."""
+
+    def __del__(self) -> None:
+        self.connection.close()
+
+    def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
+        """Whether the chunk has gone. If not, call again with it. Chunks with one key are the same."""
+        raise NotImplementedError
+
+    def queue(self, stream: Stream) -> None:
+        """The call has a chunk to send, and will try again."""
+        self._waiting[stream] = None
+
+    def receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
+        """The next chunk if all of it has come, in `place` if that is given. Then call `release`."""
+        if self.early and (early := self.early.get(stream.channel)):
+            tag, chunk = early.popleft()
+            if not early:
+                self.early.pop(stream.channel, None)
+            self._check(stream, tag, len(chunk), nbytes)
+            if place is not None:
+                place[:] = chunk
+            return chunk
+        return self._receive(stream, nbytes, place) if self.can_receive else None
+
+    def release(self) -> None:
+        """The chunk last received is no longer needed."""
+
+    def look_for_abort(self, channel: int) -> None:
+        """Reads all that has come, and raises if the peer will take nothing more on this channel."""
+        self._receive(_NOBODY, 0, None)
+        for tag, _ in self.early.get(channel, ()):
+            if tag & ABORT:
+                raise LinkError(self, CLOSED, tag - ABORT)
+
+    def abort(self, channel: int, lost_rank: int) -> None:
+        """Tells the peer, as soon as `flush` allows."""
+        raise NotImplementedError
+
+    def flush(self) -> bool:
+        """Sends what belongs to no call. Returns whether all of that has gone."""
+        return True
+
+    def forget(self, stream: Stream) -> None:
+        """The call has failed, so its memory must not be touched again."""
+        self._waiting.pop(stream, None)
+
+    def before_poll(self, alone: bool) -> None:
+        """`alone` says that only one call is running."""
+
+    def wake(self, events: int = select.POLLIN | select.POLLOUT) -> None:
+        self.can_send = self.can_receive = True
+
+    def close(self) -> None:
+        self.connection.close()
+        self.early.clear()
+
+    def _receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
+        raise NotImplementedError
+
+    def _takes_turn(self, stream: Stream, free: bool) -> bool:
+        if free and (not self._waiting or next(iter(self._waiting)) is stream):
+            self._waiting.pop(stream, None)
+            return True
+        self.queue(stream)
+        return False
+
+    def _check(self, stream: Stream, tag: int, nbytes: int, most_nbytes: int) -> None:
+        if tag & ABORT:
+            raise LinkError(self, CLOSED, tag - ABORT)
+        if tag != stream.tag or nbytes > most_nbytes:
+            raise LinkError(self, MISMATCH)
+
+    def _set_aside(self, channel: int, tag: int, chunk: memoryview) -> None:
+        if channel in self._traffic.channels:
+            self.early.setdefault(channel, deque()).append((tag, chunk))
+
+
+class SocketLink(Link):
+    def __init__(self, connection: socket.socket, traffic: Traffic) -> None:
+        super().__init__(connection, traffic)
+        with ignored(OSError):
+            avoid_bbr(connection)
+        self.received_nbytes = 0
+        self._unsent: list[memoryview] = []
+        self._sender: Stream | None = None
+        self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(b"")
+        self._header_nbytes = self._body_nbytes = 0
+        """How much of each has come."""
+        self._body: memoryview | None = None
+        self._channel = self._tag = 0
+        self._reader: Stream | None = None
+        """The call that last read a header of its own, and so the owner of `_body` if it is anyone's."""
+        self._wanted_nbytes = self._low_water_nbytes = 1
+
+    def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
+        if self._sender is not stream:
+            if not self._takes_turn(stream, free=not self._sender and self.flush()):
+                return False
+            self._sender = stream
+            self._unsent = [memoryview(_HEADER.pack(stream.channel, stream.tag, len(chunk))), chunk]
+        return self._write()
+
+    def queue(self, stream: Stream) -> None:
+        if self._sender is not stream:
+            super().queue(stream)
+
+    def abort(self, channel: int, lost_rank: int) -> None:
+        self._unsent.append(memoryview(_HEADER.pack(channel, ABORT + lost_rank, 0)))
+
+    def flush(self) -> bool:
+        return bool(self._sender) or not self._unsent or self._write()
+
+    def forget(self, stream: Stream) -> None:
+        super().forget(stream)
+        # A chunk that has begun must be finished, or the other groups' chunks behind it would be lost.
+        if self._sender is stream:
+            self._sender, self._unsent = None, [memoryview(b"".join(self._unsent))]
+        if self._reader is stream and self._body is not None:
+            self._body = memoryview(bytearray(len(self._body)))
+
+    def before_poll(self, alone: bool) -> None:
+        if (nbytes := self._wanted_nbytes if alone else 1) != self._low_water_nbytes:
+            self._low_water_nbytes = nbytes
+            with ignored(OSError):
+                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, nbytes)
+
+    def wake(self, events: int = select.POLLIN | select.POLLOUT) -> None:
+        self.can_send |= events != select.POLLIN
+        self.can_receive |= events != select.POLLOUT
+
+    def _write(self) -> bool:
+        try:
+            sent = self.connection.sendmsg(self._unsent, (), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            self.can_send = False
+            return False
+        except OSError as error:
+            log_error(error)
+            raise LinkError(self, CLOSED) from None
+        self._traffic.activity += 1
+        unsent = self._unsent
+        while unsent and sent >= len(unsent[0]):
+            sent -= len(unsent.pop(0))
+        if unsent:
+            unsent[0], self.can_send = unsent[0][sent:], False
+            return False
+        self._sender = None
+        return True
+
+    def _read(self, places: list[memoryview]) -> int:
+        try:
+            count = self.connection.recvmsg_into(places)[0]
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            log_error(error)
+            count = 0
+        if not count:
+            raise LinkError(self, CLOSED)
+        self._traffic.activity += 1
+        self.received_nbytes += count
+        return count
+
+    def _receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
+        while True:
+            if (body := self._body) is None:
+                if self._header_nbytes < _HEADER.size:
+                    self._header_nbytes += self._read([self._header[self._header_nbytes :]])
+                if self._header_nbytes < _HEADER.size:
+                    # Until a tag is checked, wake for any byte: a peer that disagrees may send less.
+                    return self._block(stream, nbytes if self._reader is stream else 1)
+                body = self._begin_body(stream, nbytes, place)
+            if missing := len(body) - self._body_nbytes:
+                count = self._read([body[self._body_nbytes :], self._header])
+                if count < missing:
+                    self._body_nbytes += count
+                    return self._block(stream, missing - count)
+                self._header_nbytes = count - missing
+            self._body = None
+            if self._channel != stream.channel:
+                if self._reader:  # it may be in `_scratch`
+                    self._scratch = memoryview(b"")
+                self._set_aside(self._channel, self._tag, body)
+                continue
+            if self._reader is not stream:  # it was begun for another call's sake
+                self._check(stream, self._tag, len(body), nbytes)
+                if place is not None:
+                    place[:] = body
+            return body
+
+    def _begin_body(self, stream: Stream, most_nbytes: int, place: memoryview | None) -> memoryview:
+        self._channel, self._tag, nbytes = _HEADER.unpack(self._header)
+        if self._channel == stream.channel:
+            self._check(stream, self._tag, nbytes, most_nbytes)
+            if place is None and len(self._scratch) < nbytes:
+                self._scratch = memoryview(bytearray(nbytes))
+            self._reader, body = stream, (self._scratch if place is None else place)[:nbytes]
+        else:
+            self._reader, body = None, memoryview(bytearray(nbytes))
+        self._body, self._header_nbytes, self._body_nbytes = body, 0, 0
+        return body
+
+    def _block(self, stream: Stream, nbytes: int) -> memoryview | None:
+        self.can_receive, self._wanted_nbytes = False, max(1, min(nbytes, stream.low_water_nbytes))
+        return None

@@ -1,0 +1,99 @@
+"""Gives each round's measurements to the learners, charges the budget, and tells the observers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from math import log
+
+from dynamiccl.constants import TUNING
+from dynamiccl.plans import STOCK
+from dynamiccl.tuning.budget import Budget
+from dynamiccl.tuning.events import Changed, Measured, Sink, Switched, Waits
+from dynamiccl.tuning.intervals import Key, size_class
+from dynamiccl.tuning.learner import Learner
+from dynamiccl.tuning.reports import Report, durations
+
+Timings = list[tuple[int, float]]
+"""The bytes and seconds of each of some calls."""
+
+
+class Accounts:
+    def __init__(self, group: str, learners: Mapping[Key, Learner], budget: Budget, sink: Sink) -> None:
+        self._group, self._learners, self._budget, self._sink = group, learners, budget, sink
+        self.busy_seconds = 0.0
+        """About how long the group's collectives have taken in all."""
+        self.changes: list[Changed] = []
+        """Those in the latest report."""
+        self._announced: dict[Key, str] = {}
+        self._moved: dict[Key, float] = {}
+        """The log of the factor by which throughput has changed since stock was measured."""
+
+    def record(
+        self, report: Report, seconds: float, usual: Mapping[Key, str], best: Callable[[Key], str]
+    ) -> None:
+        """`usual` are the arms that would have run but for exploring. `best` gives their successors."""
+        calls: Counter[tuple[Key, str]] = Counter()
+        nbytes: Counter[tuple[Key, str]] = Counter()
+        counted = Counter(
+            report.untimed + [(call.collective, call.nbytes, call.arm) for call in report.timed]
+        )
+        for (collective, size, arm), count in counted.items():
+            calls[pair := ((collective, size_class(size)), arm)] += count
+            nbytes[pair] += count * size
+        timings: dict[tuple[Key, str], Timings] = defaultdict(list)
+        for call, duration in durations(
+            report.timed,
+            lambda call: self._learners[call.key].seconds(call.arm, call.nbytes) or call.nbytes / 1e9,
+        ):
+            timings[call.key, call.arm].append((call.nbytes, duration))
+
+        self.changes, saved_seconds = [], 0.0
+        looks = {(call.key, call.arm) for call in report.timed if call.arm != usual.get(call.key, call.arm)}
+        for key, arm in calls:
+            learner, timed, exploring = self._learners[key], timings[key, arm], (key, arm) in looks
+            lost_seconds = (
+                _lost_seconds(learner, arm, usual[key], timed, nbytes[key, arm]) if exploring else 0.0
+            )
+            self._budget.spend(lost_seconds)
+            if timed:
+                self._learn(report.time, key, arm, timed)
+            if (new := best(key)) != (old := self._announced.get(key, STOCK)):
+                self._announced[key] = new
+                self._sink(Switched(report.time, self._group, *key, old, new))
+            estimates = {arm: value for arm, value in learner.measured.items() if arm in learner.times}
+            stale = abs(self._moved.get(key, 0.0)) > log(TUNING.stale_ratio)
+            self._sink(
+                Measured(
+                    *(report.time, self._group, *key, arm, calls[key, arm], nbytes[key, arm]),
+                    durations=tuple(seconds for _, seconds in timed),
+                    exploring=exploring,
+                    exploration_seconds=max(0.0, lost_seconds),
+                    best=new,
+                    estimates=estimates,
+                    stock_time=learner.times.get(STOCK),
+                    stock_stale=stale and STOCK in estimates,
+                )
+            )
+            self.busy_seconds += (spent_seconds := learner.seconds(arm, nbytes[key, arm]))
+            saved_seconds += max(0.0, learner.seconds(STOCK, nbytes[key, arm]) - spent_seconds)
+        self._budget.earn(report.time, saved_seconds)
+        if report.waits:  # seen in the timed calls alone, which are a sample
+            scale = counted.total() / len(report.timed)
+            self._sink(Waits.of(report.time, self._group, seconds, [scale * wait for wait in report.waits]))
+
+    def _learn(self, now: float, key: Key, arm: str, timed: Timings) -> None:
+        # The slowest of several is left out, so that one stall does not speak for them all.
+        kept = sorted(timed, key=lambda call: call[1] / call[0])[: -1 if len(timed) > 3 else None]
+        throughput = sum(nbytes for nbytes, _ in kept) / sum(seconds for _, seconds in kept)
+        if before := self._learners[key].record(now, arm, throughput):
+            self._moved[key] = self._moved.get(key, 0.0) + log(throughput / before)
+            self.changes.append(Changed(now, self._group, *key, arm, before, throughput))
+            self._sink(self.changes[-1])
+        if arm == STOCK:
+            self._moved[key] = 0.0
+
+
+def _lost_seconds(learner: Learner, arm: str, usual: str, timed: Timings, nbytes: int) -> float:
+    """As measured, or else as expected. Noise makes it negative as often as too high."""
+    if timed and learner.seconds(usual, 1):
+        return sum(seconds - learner.seconds(usual, size) for size, seconds in timed)
+    return max(0.0, learner.seconds(arm, nbytes) - learner.seconds(usual, nbytes))

@@ -1,0 +1,169 @@
+"""The bandit for one collective at one size class: the cost model's candidates, under one controller."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from math import exp, log
+from statistics import fmean
+
+from dynamiccl.bandit import Controller
+from dynamiccl.constants import TUNING
+from dynamiccl.options import Options
+from dynamiccl.plans import STOCK
+from dynamiccl.plans.candidates import Candidate
+from dynamiccl.tuning.budget import Budget
+from dynamiccl.tuning.intervals import Key
+from dynamiccl.tuning.profile import Learned
+
+
+class Learner:
+    """The model's figure is an arm's prior. A measurement, from this run or a profile, is its estimate."""
+
+    def __init__(self, nbytes: int, options: Options, seed: int) -> None:
+        self.nbytes, self._options, self._seed = nbytes, options, seed
+        self.controller = Controller([STOCK], options.policy, options.alpha, seed)
+        self.times: dict[str, float] = {}
+        """When each arm was last measured, in this run."""
+        self.best = STOCK
+        self.measured: dict[str, float] = {}
+        """The controller's estimates for the arms that have been measured, and those withheld."""
+        self._throughputs: dict[str, float] = {}
+        self._candidates = {STOCK: Candidate()}
+        self._withheld: dict[str, float] = {}
+        """The estimates of arms that are not on offer now, but may be again."""
+        self._stored_best: str | None = None
+        self._selected: str | None = None
+        self._stock_calls = self._turns = 0
+
+    @property
+    def settled(self) -> bool:
+        return self.best in self.times and not self.controller.suspects(self.best)
+
+    def learned(self, key: Key) -> Learned | None:
+        if not (measured := self.measured):
+            return None
+        best = (
+            self.best
+            if self.best in measured and not self._withheld
+            else max(measured, key=measured.__getitem__)
+        )
+        return Learned(*key, self.nbytes, best, measured)
+
+    def seconds(self, arm: str, nbytes: float) -> float:
+        """By the arm's estimate or else its prior. 0 if it has neither."""
+        throughput = self._throughputs.get(arm)
+        return nbytes / throughput if throughput else 0.0
+
+    def offer(self, offered: Mapping[str, Candidate], stored: Learned | None = None) -> bool:
+        """Keeps each estimate that the new map leaves valid. Returns whether anything changed."""
+        old, latest = self._candidates, max(self.times.values(), default=None)
+        kept = (stored.estimates if stored else {}) | {
+            arm: estimate
+            for arm, estimate in self.measured.items()
+            if _unchanged(old.get(arm), offered.get(arm), current=self.times.get(arm, -1) == latest)
+        }
+        if stored and self._stock_calls == 1 and STOCK in stored.estimates:
+            kept[STOCK] = max(kept[STOCK], stored.estimates[STOCK])
+        self._candidates = _shortlist(offered) | {arm: offered[arm] for arm in offered if arm in kept}
+        if changed := bool(stored) or self._candidates.keys() != old.keys() or kept != self.measured:
+            self._stored_best = (
+                stored.best if stored else self._stored_best if self._stored_best in kept else None
+            )
+            self._restart(kept)
+        self._refresh()
+        return changed
+
+    def record(self, now: float, arm: str, throughput: float) -> float | None:
+        """Returns the arm's earlier throughput, if this confirms a change."""
+        if arm not in self._candidates:  # it ran under an earlier offer
+            return None
+        self._stock_calls += arm == STOCK
+        # A size's first call is on stock, and cold. So it is a lower bound, which stands until the second.
+        if arm == STOCK and self._stock_calls <= 2:
+            throughput = max(throughput, self.measured.get(STOCK, 0.0) if self._stock_calls == 1 else 0.0)
+            self.controller.forget(STOCK)
+        self.times[arm], before = now, self.controller.observe(arm, throughput)
+        self._refresh()
+        return before
+
+    def select(self, nbytes: float, budget: Budget, promised_seconds: float) -> tuple[str, str]:
+        """The arm for timed calls of these bytes in all, and the reason. It stands until `ran`."""
+        if self.best not in self.times:
+            return self.best, "it is the best guess, and has yet to be measured"
+        among = [
+            arm
+            for arm in self._candidates
+            if not (loss := self.loss_seconds(arm, nbytes)) or budget.affords(promised_seconds + loss)
+        ]
+        if self._selected not in among:
+            self._selected, self._turns = self.controller.select(among), 0
+        afforded = f"the budget affords {len(among)} of {len(self._candidates)} arms"
+        return self._selected, f"{self.controller.policy.reason}; {afforded}"
+
+    def ran(self) -> None:
+        """A look whose calls were cold, and so not timed, gets a second turn."""
+        self._turns += 1
+        self._selected = None if self._selected in self.times or self._turns > 1 else self._selected
+
+    def loss_seconds(self, arm: str, nbytes: float) -> float:
+        """What running this arm is expected to lose against the best."""
+        best = self.seconds(self.best, nbytes)
+        risk = 0.0 if arm in self.times or arm == self.best else TUNING.unmeasured_loss_share * best
+        return max(risk, self.seconds(arm, nbytes) - best)
+
+    def _restart(self, estimates: dict[str, float]) -> None:
+        options, self._selected = self._options, None
+        priors = {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}
+        self.controller = Controller(
+            self._candidates, options.policy, options.alpha, self._seed, priors=priors
+        )
+        self.times = {arm: time for arm, time in self.times.items() if arm in estimates}
+        self._withheld = {arm: value for arm, value in estimates.items() if arm not in self._candidates}
+        for arm in self._candidates:
+            if arm in estimates:
+                self.controller.observe(arm, estimates[arm])
+
+    def _refresh(self) -> None:
+        controller, stored = self.controller, self._stored_best
+        estimates, pulls = controller.estimates, controller.pulls
+        self.measured = self._withheld | {arm: estimates[arm] for arm in pulls if pulls[arm]}
+        controller.set_priors(priors := self._priors())
+        self._throughputs = priors | self.measured
+        # A profile's best arm stands until it has been measured again.
+        self.best = stored if stored in self._candidates and stored not in self.times else controller.best
+
+    def _priors(self) -> dict[str, float]:
+        """The model's figures, corrected by its error on the arm's family, or partly by that on others."""
+        modelled = {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}
+        errors = defaultdict(list)
+        for arm, estimate in self.measured.items():
+            if arm in modelled:
+                errors[self._candidates[arm].family].append(log(estimate / modelled[arm]))
+        by_family = {family: fmean(each) for family, each in errors.items()}
+        common = sum(by_family.values()) / (len(by_family) + 1)
+        return {
+            arm: each * exp(by_family.get(self._candidates[arm].family, common))
+            for arm, each in modelled.items()
+            if arm not in self.measured
+        }
+
+
+def _unchanged(old: Candidate | None, new: Candidate | None, current: bool) -> bool:
+    """Whether an arm's estimate holds under a new map. A `current` one was measured on the new network."""
+    if not (old and old.seconds):
+        return True
+    if not (new and new.seconds and new.plan == old.plan):
+        return False
+    return current or abs(log(new.seconds / old.seconds)) < log(TUNING.least_change_ratio)
+
+
+def _shortlist(offered: Mapping[str, Candidate]) -> dict[str, Candidate]:
+    """Stock, and of each family the few plans that the model's error could make the best."""
+    ranked = sorted((each.seconds or 0.0, order, arm) for order, (arm, each) in enumerate(offered.items()))
+    kept = {STOCK: offered[STOCK]}
+    families: Counter[str] = Counter()
+    for seconds, _, arm in ranked:
+        families[family := offered[arm].family] += 1
+        hopeful = seconds <= TUNING.candidate_ratio * ranked[0][0] + TUNING.candidate_seconds
+        if not seconds or (hopeful and families[family] <= TUNING.candidates_per_family):
+            kept[arm] = offered[arm]
+    return kept

@@ -1,0 +1,59 @@
+"""What the tuner is told each round, and how the ranks' clock readings become a time for each call."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dynamiccl.constants import TUNING
+from dynamiccl.tuning.intervals import Counted, Sample
+
+
+class Report(NamedTuple):
+    time: float
+    untimed: list[Counted]
+    timed: list[Sample]
+    """Each has the last start and the last finish over all ranks, on one clock."""
+    waits: tuple[float, ...] = ()
+    round_seconds: float = 0.0
+    """What one round costs."""
+    deterministic: bool = False
+    halted: str | None = None
+    """Why an operator wants stock for now."""
+
+
+def waits(arrivals: NDArray) -> tuple[float, ...]:
+    """Given arrivals[rank, call], how long each rank kept the others waiting by being last."""
+    ordered = np.sort(arrivals, axis=0)
+    late_by = ordered[-1] - ordered[max(-2, -len(ordered))]
+    return tuple(np.bincount(arrivals.argmax(axis=0), late_by, len(arrivals)).tolist())
+
+
+def durations(calls: list[Sample], expected: Callable[[Sample], float]) -> Iterator[tuple[Sample, float]]:
+    """Each timed call's seconds. Calls that overlap split their busy time by their expected seconds."""
+    for burst, busy_seconds in _bursts(calls):
+        weights = [expected(call) for call in burst]
+        by_key: dict[tuple, float] = defaultdict(float)
+        for call, weight in zip(burst, weights, strict=True):
+            by_key[call.key] += weight
+        for call, weight in zip(burst, weights, strict=True):
+            if by_key[call.key] >= TUNING.minor_overlap_share * max(by_key.values()):
+                yield call, busy_seconds * weight / sum(by_key.values())
+
+
+def _bursts(calls: list[Sample]) -> Iterator[tuple[list[Sample], float]]:
+    timed = [(call.start, call.finish, call) for call in calls if call.start is not None and call.finish]
+    burst: list[Sample] = []
+    opened = closed = 0.0
+    for start, finish, call in sorted(timed, key=lambda entry: entry[0]):
+        if burst and start >= closed:
+            yield burst, closed - opened
+            burst = []
+        if not burst:
+            opened = closed = start
+        burst.append(call)
+        closed = max(closed, finish, start + 1e-7)
+    if burst:
+        yield burst, closed - opened

@@ -1,0 +1,65 @@
+"""Finds the job's step in its sequence of calls, and cuts intervals into whole steps."""
+
+from collections import Counter, deque
+
+from dynamiccl.constants import TUNING
+from dynamiccl.tuning.intervals import Key, Span, size_class
+
+
+class StepDetector:
+    def __init__(self) -> None:
+        self._history: deque[tuple[str, int]] = deque(maxlen=TUNING.history_calls)
+        self.step_calls = 1.0
+        self.step_nbytes = self._slack_nbytes = 0
+        self.step_seconds = 0.0
+        self.nbytes_per_step: dict[Key, float] = {}
+
+    def record(self, calls: list[tuple[str, int]], seconds: float) -> None:
+        """`calls` are the collective and bytes of those made, in order, in the last `seconds`."""
+        self._history.extend(calls)
+        counts = Counter(self._history)
+        least = max(nbytes for _, nbytes in counts) // TUNING.minor_call_ratio
+        letters = {call: chr(number) for number, call in enumerate(counts) if call[1] >= least}
+        major = [call for call in self._history if call in letters]
+        period = _period("".join(map(letters.__getitem__, major)))
+        step = [nbytes for _, nbytes in major[-period:]]
+        steps = len(major) / len(step)
+        self.step_nbytes, self._slack_nbytes = sum(step), min(step) // 2
+        self.step_calls = len(self._history) / steps
+        self.step_seconds = seconds / len(calls) * self.step_calls
+        self.nbytes_per_step = {}
+        for (collective, nbytes), count in counts.items():
+            key = collective, size_class(nbytes)
+            self.nbytes_per_step[key] = self.nbytes_per_step.get(key, 0) + nbytes * count / steps
+
+    def split(self, interval_seconds: float, busy_seconds: float) -> tuple[int, int]:
+        """The timed and the untimed steps of an interval of at most this length.
+
+        `busy_seconds` is what a step's collectives should take, which is all there is to go by at first.
+        """
+        step_seconds = max(self.step_seconds, busy_seconds, 1e-6)
+        timed = max(
+            1, int(min(TUNING.timed_seconds / step_seconds, TUNING.most_timed_calls / self.step_calls))
+        )
+        untimed = int(
+            min(interval_seconds / step_seconds - timed, TUNING.most_untimed_calls / self.step_calls)
+        )
+        return timed, max(0, untimed)
+
+    def span(self, steps: int) -> Span:
+        """Counted in bytes, so that a stray small call does not shift it. The calls are a safeguard."""
+        if not steps:
+            return Span(0, 0)
+        return Span(int(2 * steps * self.step_calls) + 4, steps * self.step_nbytes - self._slack_nbytes)
+
+
+def _period(letters: str) -> int:
+    """The period of the longest recent stretch that repeats at least twice."""
+    while len(letters) >= 2:
+        period = letters.find(letters[: (len(letters) + 1) // 2], 1)
+        if period > 0 and letters[period:] == letters[:-period]:
+            return period
+        if len(letters) <= TUNING.aperiodic_calls:
+            break
+        letters = letters[len(letters) // 4 :]
+    return TUNING.aperiodic_calls
