@@ -31,7 +31,7 @@ class Fitted:
     shared_look: float = 0.35
     """How much a look that finds nothing new puts off the looks at other arms, which may share its links."""
     surprise_share: float = 0.52
-    """An unused arm that beats its record by this share of the outlier's distance has improved."""
+    """An unused arm that beats its peak by this share of the outlier's distance has improved."""
     surprise_steps: float = 1400
     """Then the others are taken to have been unused for this much longer, for each unit of improvement."""
 
@@ -63,8 +63,8 @@ class Tuning:
     """The standard errors by which an arm must beat the best to replace it."""
     least_gain: float = 0.01
     """Equal arms, and stock and its rivals, would otherwise take turns as the best."""
-    longest_plan_steps: int = 16
-    """Weighing every arm is the slow part of a selection, so without news it is done only this often."""
+    longest_skip_steps: int = 16
+    """Weighing every arm is the slow part of a selection, so while nothing changes it is done this often."""
 
     # Candidates
     candidate_ratio: float = 1.5

@@ -24,7 +24,7 @@ def test_a_folder_imports_only_from_those_above_it_and_only_the_last_two_import_
     for path, tree in TREES.items():
         below = folders[folders.index(path.parts[1]) + 1 :]
         for name in imports(tree):
-            assert not (name[0] == "dynamiccl" and name[1] in below), (path, name)
+            assert name[:2] not in [["dynamiccl", folder] for folder in below], (path, name)
             assert name[0] != "torch" or path.parts[1] in ("runtime", "cli"), path
 
 

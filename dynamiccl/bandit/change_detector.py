@@ -24,7 +24,7 @@ class ChangeDetector:
         """Of the latest measurement: `age` is the steps since its arm's last, `error` its distance from the
         estimate as a share of an outlier's, and this the lasting change that it shows."""
         self.noise, self.noise_samples = TUNING.first_noise, 1
-        self.corrections: list[float | None] = [None] * arms
+        self.corrections: dict[int, float] = {}
         self.variances = [1.0] * arms
         """Of each estimate, in units of the noise's."""
         self.seen = [0] * arms
@@ -38,14 +38,15 @@ class ChangeDetector:
     def start(self, arm: int, throughput: float) -> None:
         """Takes an arm's first measurement."""
         self.step, self.age, self.change = self.step + 1, 0, 0.0
-        self.corrections[arm], self.references[arm] = None, [0.0, 0]
+        self.corrections.pop(arm, None)
+        self.references[arm] = [0.0, 0]
         self._accept(arm, 1.0)
 
     def observe(self, arm: int, throughput: float, means: list[float], alpha: float) -> None:
         """`means` are the estimates before the measurement."""
         self.step += 1
-        corrected, held, variance = self.corrections[arm], self.outliers[arm], self.variances[arm]
-        mean, noise, samples = means[arm] if corrected is None else corrected, self.noise, self.noise_samples
+        held, variance = self.outliers[arm], self.variances[arm]
+        mean, noise, samples = self.corrections.get(arm, means[arm]), self.noise, self.noise_samples
         error, age = log_ratio(throughput, mean), self.step - self.seen[arm]
         deviation, limit = abs(error) / sqrt(1 + variance), FITTED.outlier_sigmas * noise
         if (fresh := age <= TUNING.fresh_steps) and not held:
@@ -62,7 +63,8 @@ class ChangeDetector:
             deviation += TUNING.repeat_weight * (1.0 if held else min(1.0, abs(self.error)))
         self.age, self.error, self.change = age, deviation if error > 0 else -deviation, 0.0
         if deviation <= 1 and not stale:
-            self.corrections[arm] = None if corrected is None else mean + alpha * (throughput - mean)
+            if arm in self.corrections:
+                self.corrections[arm] += alpha * (throughput - mean)
             return self._accept(arm, variance * (1 - alpha) ** 2 + alpha * alpha)
         if deviation <= 1:
             self._restart(arm, throughput, 1.0, 0.0)
@@ -84,12 +86,8 @@ class ChangeDetector:
         self._accept(arm, variance)
 
     def _accept(self, arm: int, variance: float) -> None:
-        self.variances[arm], self.seen[arm], self.outliers[arm], self.shared[arm] = (
-            variance,
-            self.step,
-            [],
-            0.0,
-        )
+        self.variances[arm], self.seen[arm], self.shared[arm] = variance, self.step, 0.0
+        self.outliers[arm].clear()
 
     def accumulate(self, arm: int, throughput: float) -> float | None:
         """Returns the arm's earlier throughput, once the network has changed by a jump or a slide.

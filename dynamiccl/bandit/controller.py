@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from dynamiccl.bandit.change_detector import ChangeDetector
 from dynamiccl.bandit.checks import number
 from dynamiccl.bandit.estimators import Estimator, Ewma
 from dynamiccl.bandit.ledger import Ledger
@@ -87,7 +88,7 @@ class Controller(Generic[Arm]):
     def forget(self, arm: Arm) -> None:
         """The arm's next measurement is its first."""
         self._ledger.means[index := self._index(arm)], self._ledger.counts[index] = 0.0, 0
-        self._ledger.detector.corrections[index] = None
+        self._ledger.detector.corrections.pop(index, None)
 
     def observe(self, arm: Arm, throughput: float) -> float | None:
         """An update that the policy acts on at once. If it confirms a change, returns the old throughput."""
@@ -118,6 +119,7 @@ class Controller(Generic[Arm]):
 
     def state_dict(self) -> dict[str, Any]:
         """All that was learnt, as plain data, for a controller made with the same arguments."""
+        detector = deepcopy(vars(self._ledger.detector))
         return {
             "version": STATE_VERSION,
             "arms": list(self.arms),
@@ -125,7 +127,8 @@ class Controller(Generic[Arm]):
             "priors": list(self._ledger.priors),
             "means": list(self._ledger.means),
             "counts": list(self._ledger.counts),
-            "detector": deepcopy(vars(self._ledger.detector)),
+            "detector": deepcopy(vars(detector))
+            | {"corrections": [[*each] for each in detector.corrections.items()]},
             "rng": self._rng.bit_generator.state,
             "policy_state": self.policy.state_dict(),
         }
@@ -149,7 +152,8 @@ class Controller(Generic[Arm]):
         self._ledger.priors = [None if prior is None else number("prior", prior) for prior in state["priors"]]
         self._ledger.means = [number("mean", mean) for mean in state["means"]]
         self._ledger.counts = [int(number("count", pulls)) for pulls in state["counts"]]
-        vars(self._ledger.detector).update(deepcopy(state.get("detector", {})))
+        detector = deepcopy(state.get("detector", vars(ChangeDetector(len(self.arms)))))
+        vars(self._ledger.detector).update(detector, corrections=dict(detector["corrections"]))
         self._rng.bit_generator.state = state["rng"]
         self.policy.load_state_dict(state["policy_state"])
 

@@ -172,8 +172,8 @@ def _notes(history: History) -> Iterator[str]:
 
 def _savings(history: History) -> str:
     # Groups run side by side, so only those of one rank are added up.
-    leader = history.widest.ranks[0]
-    beside = {members.group for members in history.members.values() if leader not in members.ranks}
+    first_rank = history.widest.ranks[0]
+    beside = {members.group for members in history.members.values() if first_rank not in members.ranks}
     series = [each for each in history.series.values() if each.total.group not in beside]
     totals = [each.total for each in series]
     uncompared = sum(total.uncompared_nbytes for total in totals)

@@ -68,11 +68,8 @@ class Rounds:
     def finish(self, batch: Batch) -> None:
         if not self._failed:
             with self._job.guard():
-                # No other rank has reported these calls, so none counts as timed.
-                if calls := batch.untimed + [
-                    (each.collective, each.nbytes, each.arm) for each in batch.timed
-                ]:
-                    self._tuner.learn(Report(time.time(), calls, []))
+                if batch.calls:  # no other rank has reported them, so none counts as timed
+                    self._tuner.learn(Report(time.time(), batch.calls, []))
                 self._keep_profile()
 
     def _apply(self, update: Update) -> None:
@@ -118,7 +115,7 @@ class Rounds:
         statuses = [report.status for report in reports if report.status]
         return Report(
             time.time(),
-            batch.untimed,
+            batch.calls,
             calls,
             waits(times[:, timed, 0]),
             self._round_seconds,

@@ -73,7 +73,7 @@ class SimulatedJob:
 
     def _round(self, batch: Batch, step: int) -> Decision:
         tuner, state, waits = self._tuner, self._world.state_of_step[step], (0.0,) * len(self._world.hosts)
-        tuner.learn(Report(self.now, batch.untimed, batch.timed, waits, ROUND_SECONDS))
+        tuner.learn(Report(self.now, batch.calls, batch.timed, waits, ROUND_SECONDS))
         probe = self._world.probe(state) if (reason := tuner.probe_due()) else None
         # A probe needs the links to itself, so it waits for a round during which no call runs.
         if probe and batch.paused:

@@ -7,8 +7,8 @@ from math import log
 from dynamiccl.constants import TUNING
 from dynamiccl.plans import STOCK
 from dynamiccl.tuning.budget import Budget
-from dynamiccl.tuning.events import Changed, Measured, Sink, Switched, Waits
-from dynamiccl.tuning.intervals import Key, size_class
+from dynamiccl.tuning.events import Changed, Measured, Sink, Switched
+from dynamiccl.tuning.intervals import Key, Sample, size_class
 from dynamiccl.tuning.learner import Learner
 from dynamiccl.tuning.reports import Report, durations
 
@@ -27,58 +27,45 @@ class Accounts:
         self._moved: dict[Key, float] = {}
         """The log of the factor by which throughput has changed since stock was measured."""
 
-    def record(
-        self, report: Report, seconds: float, usual: Mapping[Key, str], best: Callable[[Key], str]
-    ) -> None:
+    def record(self, report: Report, usual: Mapping[Key, str], best: Callable[[Key], str]) -> None:
         """`usual` are the arms that would have run but for exploring. `best` gives their successors."""
-        calls: Counter[tuple[Key, str]] = Counter()
-        nbytes: Counter[tuple[Key, str]] = Counter()
-        counted = Counter(
-            report.untimed + [(call.collective, call.nbytes, call.arm) for call in report.timed]
-        )
-        for (collective, size, arm), count in counted.items():
-            calls[pair := ((collective, size_class(size)), arm)] += count
-            nbytes[pair] += count * size
+        totals: dict[tuple[Key, str], Counter[int]] = defaultdict(Counter)
+        for (collective, nbytes, arm), count in Counter(report.calls).items():
+            totals[(collective, size_class(nbytes)), arm][nbytes] = count
         timings: dict[tuple[Key, str], Timings] = defaultdict(list)
-        for call, duration in durations(
-            report.timed,
-            lambda call: self._learners[call.key].seconds(call.arm, call.nbytes) or call.nbytes / 1e9,
-        ):
-            timings[call.key, call.arm].append((call.nbytes, duration))
-
-        self.changes, saved_seconds = [], 0.0
+        for call, seconds in durations(report.timed, self._expected_seconds):
+            timings[call.key, call.arm].append((call.nbytes, seconds))
         looks = {(call.key, call.arm) for call in report.timed if call.arm != usual.get(call.key, call.arm)}
-        for key, arm in calls:
+
+        now, self.changes, saved_seconds = report.time, [], 0.0
+        for (key, arm), sizes in totals.items():
             learner, timed, exploring = self._learners[key], timings[key, arm], (key, arm) in looks
-            lost_seconds = (
-                _lost_seconds(learner, arm, usual[key], timed, nbytes[key, arm]) if exploring else 0.0
-            )
-            self._budget.spend(lost_seconds)
+            nbytes = sum(size * count for size, count in sizes.items())
+            lost = _lost_seconds(learner, arm, usual[key], timed, nbytes) if exploring else 0.0
+            self._budget.spend(lost)
             if timed:
-                self._learn(report.time, key, arm, timed)
+                self._learn(now, key, arm, timed)
             if (new := best(key)) != (old := self._announced.get(key, STOCK)):
                 self._announced[key] = new
-                self._sink(Switched(report.time, self._group, *key, old, new))
-            estimates = {arm: value for arm, value in learner.measured.items() if arm in learner.times}
-            stale = abs(self._moved.get(key, 0.0)) > log(TUNING.stale_ratio)
-            self._sink(
-                Measured(
-                    *(report.time, self._group, *key, arm, calls[key, arm], nbytes[key, arm]),
-                    durations=tuple(seconds for _, seconds in timed),
-                    exploring=exploring,
-                    exploration_seconds=max(0.0, lost_seconds),
-                    best=new,
-                    estimates=estimates,
-                    stock_time=learner.times.get(STOCK),
-                    stock_stale=stale and STOCK in estimates,
-                )
+                self._sink(Switched(now, self._group, *key, old, new))
+            stale = STOCK in learner.times and abs(self._moved.get(key, 0.0)) > log(TUNING.stale_ratio)
+            event = Measured(
+                *(now, self._group, *key, arm, sizes.total(), nbytes),
+                durations=tuple(seconds for _, seconds in timed),
+                exploring=exploring,
+                exploration_seconds=max(0.0, lost),
+                best=new,
+                estimates={arm: learner.measured[arm] for arm in learner.times},
+                stock_time=learner.times.get(STOCK),
+                stock_stale=stale,
             )
-            self.busy_seconds += (spent_seconds := learner.seconds(arm, nbytes[key, arm]))
-            saved_seconds += max(0.0, learner.seconds(STOCK, nbytes[key, arm]) - spent_seconds)
-        self._budget.earn(report.time, saved_seconds)
-        if report.waits:  # seen in the timed calls alone, which are a sample
-            scale = counted.total() / len(report.timed)
-            self._sink(Waits.of(report.time, self._group, seconds, [scale * wait for wait in report.waits]))
+            self._sink(event)
+            self.busy_seconds += (spent_seconds := learner.seconds(arm, nbytes))
+            saved_seconds += max(0.0, learner.seconds(STOCK, nbytes) - spent_seconds)
+        self._budget.earn(now, saved_seconds)
+
+    def _expected_seconds(self, call: Sample) -> float:
+        return self._learners[call.key].seconds(call.arm, call.nbytes) or call.nbytes / 1e9
 
     def _learn(self, now: float, key: Key, arm: str, timed: Timings) -> None:
         # The slowest of several is left out, so that one stall does not speak for them all.

@@ -86,10 +86,8 @@ class Waits(Event):
 
     def absorb(self, earlier: Self) -> None:
         self.rounds, self.seconds = self.rounds + earlier.rounds, self.seconds + earlier.seconds
-        self.waits, self.last = (
-            list(map(add, self.waits, earlier.waits)),
-            list(map(add, self.last, earlier.last)),
-        )
+        self.waits = list(map(add, self.waits, earlier.waits))
+        self.last = list(map(add, self.last, earlier.last))
 
 
 @dataclass

@@ -64,7 +64,7 @@ class Sample:
 class Batch:
     """The calls that one round covers: the untimed ones since the last round, then the timed ones."""
 
-    untimed: list[Counted] = field(default_factory=list)
+    calls: list[Counted] = field(default_factory=list)
     timed: list[Sample] = field(default_factory=list)
     running: int = 0
     closed: bool = False
@@ -122,15 +122,13 @@ class Intervals:
         if decision is None or (self._rooted_calls and collective in ROOTED):
             self.overrun += decision is None
             self._rooted_calls -= decision is not None
-            batch.untimed.append((collective, nbytes, STOCK))
+            batch.calls.append((collective, nbytes, STOCK))
             return STOCK, batch, None
         listed = self._arms.get((collective, size_class(nbytes)))
-        arm = listed or decision.default
-        self._calls_left -= 1
-        self._nbytes_left -= nbytes
+        batch.calls.append((collective, nbytes, arm := listed or decision.default))
+        self._calls_left, self._nbytes_left = self._calls_left - 1, self._nbytes_left - nbytes
         ended = not listed or self._calls_left <= 0 or self._nbytes_left <= 0
         if not self._timing:
-            batch.untimed.append((collective, nbytes, arm))
             if ended:
                 self._decision, self.fast_path = None, False
             return arm, batch, None

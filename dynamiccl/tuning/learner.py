@@ -30,7 +30,7 @@ class Learner:
         self._candidates = {STOCK: Candidate()}
         self._withheld: dict[str, float] = {}
         """The estimates of arms that are not on offer now, but may be again."""
-        self._stored_best: str | None = None
+        self._stored_best = ""
         self._selected: str | None = None
         self._stock_calls = self._turns = 0
 
@@ -39,14 +39,9 @@ class Learner:
         return self.best in self.times and not self.controller.suspects(self.best)
 
     def learned(self, key: Key) -> Learned | None:
-        if not (measured := self.measured):
-            return None
-        best = (
-            self.best
-            if self.best in measured and not self._withheld
-            else max(measured, key=measured.__getitem__)
-        )
-        return Learned(*key, self.nbytes, best, measured)
+        best = self.best if self.best in self.measured and not self._withheld else None
+        best = best or max(self.measured, key=self.measured.__getitem__, default=None)
+        return Learned(*key, self.nbytes, best, self.measured) if best else None
 
     def seconds(self, arm: str, nbytes: float) -> float:
         """By the arm's estimate or else its prior. 0 if it has neither."""
@@ -65,9 +60,7 @@ class Learner:
             kept[STOCK] = max(kept[STOCK], stored.estimates[STOCK])
         self._candidates = _shortlist(offered) | {arm: offered[arm] for arm in offered if arm in kept}
         if changed := bool(stored) or self._candidates.keys() != old.keys() or kept != self.measured:
-            self._stored_best = (
-                stored.best if stored else self._stored_best if self._stored_best in kept else None
-            )
+            self._stored_best = stored.best if stored else self._stored_best
             self._restart(kept)
         self._refresh()
         return changed
@@ -89,11 +82,8 @@ class Learner:
         """The arm for timed calls of these bytes in all, and the reason. It stands until `ran`."""
         if self.best not in self.times:
             return self.best, "it is the best guess, and has yet to be measured"
-        among = [
-            arm
-            for arm in self._candidates
-            if not (loss := self.loss_seconds(arm, nbytes)) or budget.affords(promised_seconds + loss)
-        ]
+        losses = {arm: self.loss_seconds(arm, nbytes) for arm in self._candidates}
+        among = [arm for arm, loss in losses.items() if not loss or budget.affords(promised_seconds + loss)]
         if self._selected not in among:
             self._selected, self._turns = self.controller.select(among), 0
         afforded = f"the budget affords {len(among)} of {len(self._candidates)} arms"
@@ -111,11 +101,8 @@ class Learner:
         return max(risk, self.seconds(arm, nbytes) - best)
 
     def _restart(self, estimates: dict[str, float]) -> None:
-        options, self._selected = self._options, None
-        priors = {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}
-        self.controller = Controller(
-            self._candidates, options.policy, options.alpha, self._seed, priors=priors
-        )
+        arms, options, self._selected, priors = self._candidates, self._options, None, self._modelled()
+        self.controller = Controller(arms, options.policy, options.alpha, self._seed, priors=priors)
         self.times = {arm: time for arm, time in self.times.items() if arm in estimates}
         self._withheld = {arm: value for arm, value in estimates.items() if arm not in self._candidates}
         for arm in self._candidates:
@@ -129,22 +116,20 @@ class Learner:
         controller.set_priors(priors := self._priors())
         self._throughputs = priors | self.measured
         # A profile's best arm stands until it has been measured again.
-        self.best = stored if stored in self._candidates and stored not in self.times else controller.best
+        self.best = stored if pulls.get(stored) and stored not in self.times else controller.best
+
+    def _modelled(self) -> dict[str, float]:
+        return {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}
 
     def _priors(self) -> dict[str, float]:
         """The model's figures, corrected by its error on the arm's family, or partly by that on others."""
-        modelled = {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}
-        errors = defaultdict(list)
-        for arm, estimate in self.measured.items():
-            if arm in modelled:
-                errors[self._candidates[arm].family].append(log(estimate / modelled[arm]))
+        modelled, errors = self._modelled(), defaultdict(list)
+        for arm in [arm for arm in modelled if arm in self.measured]:
+            errors[self._candidates[arm].family].append(log(self.measured[arm] / modelled.pop(arm)))
         by_family = {family: fmean(each) for family, each in errors.items()}
         common = sum(by_family.values()) / (len(by_family) + 1)
-        return {
-            arm: each * exp(by_family.get(self._candidates[arm].family, common))
-            for arm, each in modelled.items()
-            if arm not in self.measured
-        }
+        factors = {arm: exp(by_family.get(self._candidates[arm].family, common)) for arm in modelled}
+        return {arm: modelled[arm] * factors[arm] for arm in modelled}
 
 
 def _unchanged(old: Candidate | None, new: Candidate | None, current: bool) -> bool:

@@ -25,26 +25,21 @@ class ProbeScheduler:
         """The reason to probe now, if there is one. `busy_seconds` is the collectives' time so far."""
         budget, cost = self._budget, self._cost_seconds
         if self.topology is None:
-            return (
-                "there is no map" if self._pinned or busy_seconds >= TUNING.first_probe_share * cost else None
-            )
+            worth = self._pinned or busy_seconds >= TUNING.first_probe_share * cost
+            return "there is no map" if worth else None
         # A pinned arm keeps its plan, or its bits would depend on when the network changed.
         if len(self.topology.host_names) == 1 or self._pinned:
             return None
         self._doubted |= any(change.size >= TUNING.least_telling_nbytes for change in changes)
         if self._doubted:
             waited = busy_seconds - self._busy_seconds > TUNING.changed_probe_gap * self._false_alarms * cost
-            return (
-                "throughput has changed"
-                if waited or budget.seconds + TUNING.overdraft_seconds > cost
-                else None
-            )
+            worth = waited or budget.seconds + TUNING.overdraft_seconds > cost
+            return "throughput has changed" if worth else None
         rates = self.topology.host_rates
         even = len(self.topology.uplink_rates) == 1 and max(rates) < TUNING.host_change_ratio * min(rates)
         gap_seconds = (TUNING.even_probe_gap if even else TUNING.uneven_probe_gap) * self._patience * cost
-        return (
-            "a link may have recovered" if now - self._time > gap_seconds and budget.affords(cost) else None
-        )
+        worth = now - self._time > gap_seconds and budget.affords(cost)
+        return "a link may have recovered" if worth else None
 
     def record(self, now: float, busy_seconds: float, topology: Topology, cost_seconds: float) -> bool:
         """Returns whether to plan anew."""
@@ -65,10 +60,9 @@ def _alike(old: Topology, new: Topology) -> bool:
     def close(these: tuple[float, ...], those: tuple[float, ...], ratio: float) -> bool:
         return all(1 / ratio < this / that < ratio for this, that in zip(these, those, strict=True))
 
+    one_rack = len(old.uplink_rates) == 1
     return (
         old.rack_of_host == new.rack_of_host
         and close(old.host_rates, new.host_rates, TUNING.host_change_ratio)
-        and (
-            len(old.uplink_rates) == 1 or close(old.uplink_rates, new.uplink_rates, TUNING.least_change_ratio)
-        )
+        and (one_rack or close(old.uplink_rates, new.uplink_rates, TUNING.least_change_ratio))
     )

@@ -13,9 +13,9 @@ from dynamiccl.tuning.intervals import Counted, Sample
 
 class Report(NamedTuple):
     time: float
-    untimed: list[Counted]
+    calls: list[Counted]
     timed: list[Sample]
-    """Each has the last start and the last finish over all ranks, on one clock."""
+    """The last of them. Each has the last start and the last finish over all ranks, on one clock."""
     waits: tuple[float, ...] = ()
     round_seconds: float = 0.0
     """What one round costs."""

@@ -38,13 +38,10 @@ class StepDetector:
         `busy_seconds` is what a step's collectives should take, which is all there is to go by at first.
         """
         step_seconds = max(self.step_seconds, busy_seconds, 1e-6)
-        timed = max(
-            1, int(min(TUNING.timed_seconds / step_seconds, TUNING.most_timed_calls / self.step_calls))
-        )
-        untimed = int(
-            min(interval_seconds / step_seconds - timed, TUNING.most_untimed_calls / self.step_calls)
-        )
-        return timed, max(0, untimed)
+        timed = min(TUNING.timed_seconds / step_seconds, TUNING.most_timed_calls / self.step_calls)
+        timed = max(1, int(timed))
+        untimed = min(interval_seconds / step_seconds - timed, TUNING.most_untimed_calls / self.step_calls)
+        return timed, max(0, int(untimed))
 
     def span(self, steps: int) -> Span:
         """Counted in bytes, so that a stray small call does not shift it. The calls are a safeguard."""

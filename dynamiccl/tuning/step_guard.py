@@ -35,11 +35,12 @@ class StepGuard:
         """Returns the seconds that a trial lost. An interval is known only once the next has begun."""
         opened, trial, self._was_trial = self._opened, self._was_trial, self.in_trial
         start = report.timed[0].start if report.timed else None
-        self._opened = None if start is None else (start, sum(call.nbytes for call in report.timed))
+        timed_nbytes = sum(call.nbytes for call in report.timed)
+        self._opened = None if start is None else (start, timed_nbytes)
         if opened is None or start is None or start <= opened[0]:
             return 0.0
         seconds = start - opened[0]
-        per_byte = seconds / max(1, opened[1] + sum(call[1] for call in report.untimed))
+        per_byte = seconds / max(1, opened[1] + sum(call[1] for call in report.calls) - timed_nbytes)
         usual, self._usual = self._usual, None if trial else per_byte
         self._due_in -= not trial
         if not (trial and usual):
@@ -48,7 +49,7 @@ class StepGuard:
         return seconds * max(0.0, 1 - usual / per_byte)
 
     def _judge(self, gain: float) -> None:
-        self._gains.append(gain)
+        self._gains.append(max(-1.0, min(gain, 1.0)))  # a checkpoint may have fallen in either interval
         count, gain = len(self._gains), fmean(self._gains)
         error = (stdev(self._gains) if count >= TUNING.least_trials else TUNING.first_noise) / sqrt(count)
         if count >= TUNING.least_trials and gain > max(error, TUNING.least_gain):

@@ -10,7 +10,7 @@ from dynamiccl.plans.candidates import Candidate, CandidateSource
 from dynamiccl.plans.plan import REDUCING
 from dynamiccl.tuning.accounts import Accounts
 from dynamiccl.tuning.budget import Budget
-from dynamiccl.tuning.events import Probed, Sink, Suspended
+from dynamiccl.tuning.events import Probed, Sink, Suspended, Waits
 from dynamiccl.tuning.intervals import Decision, Key, size_class
 from dynamiccl.tuning.learner import Learner
 from dynamiccl.tuning.probe_scheduler import ProbeScheduler
@@ -18,6 +18,8 @@ from dynamiccl.tuning.profile import Learned
 from dynamiccl.tuning.reports import Report
 from dynamiccl.tuning.step_detector import StepDetector
 from dynamiccl.tuning.step_guard import StepGuard
+
+DECISION = "%s: %s of %d bytes runs %s, then %s: %s"
 
 
 class Tuner:
@@ -60,27 +62,21 @@ class Tuner:
         seconds = report.time - last.time if last else 0.0
         if report.halted and not (last and last.halted):
             self._sink(Suspended(report.time, self._group, report.halted))
-        calls = [call[:2] for call in report.untimed] + [
-            (call.collective, call.nbytes) for call in report.timed
-        ]
+        calls = [call[:2] for call in report.calls]
         for collective, nbytes in dict.fromkeys(calls):
             if (key := (collective, size_class(nbytes))) not in self.learners:
-                self.learners[key], self._unsettled_time = (
-                    Learner(nbytes, self._options, self._seed),
-                    report.time,
-                )
+                self.learners[key] = Learner(nbytes, self._options, self._seed)
+                self._unsettled_time = report.time
                 self._offer(key)
         self._steps.record(calls, seconds)
         self._budget.spend(self._guard.learn(report))
-        self._accounts.record(
-            report, seconds, self._usual, lambda key: self._best(key, self._guard.vetoed)[0]
-        )
+        self._accounts.record(report, self._usual, lambda key: self._best(key, self._guard.vetoed)[0])
+        if report.waits:  # seen in the timed calls alone, which are a sample
+            waits = [wait * len(calls) / len(report.timed) for wait in report.waits]
+            self._sink(Waits.of(report.time, self._group, seconds, waits))
         for key in {call.key for call in report.timed}:
-            self.learners[key].ran()
-            if (
-                self.learners[key].times.get(self._usual.get(key, "")) == report.time
-                and not self.learners[key].settled
-            ):
+            (learner := self.learners[key]).ran()
+            if learner.times.get(self._usual.get(key, "")) == report.time and not learner.settled:
                 self._unsettled_time = report.time
 
     def probe_due(self) -> str | None:
@@ -101,12 +97,13 @@ class Tuner:
         Otherwise there are at least `least_untimed_ratio` times as many untimed calls as timed ones.
         """
         assert self._report is not None
+        if self._guard.vetoed and self._busy_seconds(False) >= self._busy_seconds(True):
+            self._guard = StepGuard()  # nothing is left to veto, and the policy must be free to explore
         report, steps, guard = self._report, self._steps, self._guard
         longest = max(TUNING.interval_seconds, report.round_seconds / TUNING.round_share)
         interval_seconds = min(longest, TUNING.interval_growth * (report.time - self._unsettled_time))
-        timed_steps, untimed_steps = steps.split(
-            0.0 if pause else interval_seconds, self._busy_seconds(guard.vetoed)
-        )
+        busy_seconds = self._busy_seconds(guard.vetoed)
+        timed_steps, untimed_steps = steps.split(interval_seconds * (not pause), busy_seconds)
         untimed_steps = max(untimed_steps, least_untimed_ratio * timed_steps)
         usual, self._usual = self._usual, {key: self._best(key, guard.vetoed)[0] for key in self.learners}
         if any((arm == STOCK) != (usual.get(key, STOCK) == STOCK) for key, arm in self._usual.items()):
@@ -123,9 +120,7 @@ class Tuner:
                 arms[key], reason = learner.select(nbytes, self._budget, promised_seconds)
                 promised_seconds += learner.loss_seconds(arms[key], nbytes)
             reason = reason or ("a probe is due" if pause else "the step-time guard is comparing")
-            logger.debug(
-                "%s: %s of %d bytes runs %s, then %s: %s", self._group, *key, arms[key], best[key], reason
-            )
+            logger.debug(DECISION, self._group, *key, arms[key], best[key], reason)
         pinned = self._options.arm if self._source and not (self.observing or report.halted) else None
         return Decision(steps.span(timed_steps), steps.span(untimed_steps), arms, best, pinned or STOCK)
 
@@ -140,11 +135,10 @@ class Tuner:
     def _best(self, key: Key, on_stock: bool) -> tuple[str, str | None]:
         """The arm to run when not exploring and, unless it is the policy's, why."""
         assert self._report is not None
-        if self.observing or self._report.halted or not self._source:
-            return (
-                STOCK,
-                "only observing" if self.observing else self._report.halted or "no other arm is known yet",
-            )
+        if self.observing or not self._source:
+            return STOCK, "only observing" if self.observing else "no other arm is known yet"
+        if self._report.halted:
+            return STOCK, self._report.halted
         if self._options.arm:
             return self._options.arm, "it is pinned"
         if self._report.deterministic and key[0] in REDUCING:
@@ -153,17 +147,14 @@ class Tuner:
 
     def _busy_seconds(self, on_stock: bool) -> float:
         """What a step's collectives should take."""
-        per_step = self._steps.nbytes_per_step.items()
-        return sum(
-            self.learners[key].seconds(self._best(key, on_stock)[0], nbytes) for key, nbytes in per_step
-        )
+        steps, learners = self._steps.nbytes_per_step, self.learners
+        return sum(learners[key].seconds(self._best(key, on_stock)[0], steps[key]) for key in steps)
 
     def _trial_pays(self, steps: int) -> bool:
-        if not self._guard.trial_due or (on_best := self._busy_seconds(False)) >= (
-            on_stock := self._busy_seconds(True)
-        ):
-            return False
+        if not self._guard.trial_due or self._guard.vetoed:
+            return self._guard.trial_due
+        on_best, on_stock = self._busy_seconds(False), self._busy_seconds(True)
         # If stock's collectives alone take longer than the whole step does now, the best arms cannot lose.
         doubted = on_stock / TUNING.stock_doubt
-        in_question = doubted < self._steps.step_seconds and self._budget.affords(steps * (doubted - on_best))
-        return self._guard.vetoed or in_question
+        in_question = on_best < on_stock and doubted < self._steps.step_seconds
+        return in_question and self._budget.affords(steps * (doubted - on_best))

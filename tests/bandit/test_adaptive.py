@@ -62,6 +62,28 @@ def test_a_lone_spike_does_not_move_best(arm, throughput):
     assert job.run(20).count(1) >= 18
 
 
+def test_it_takes_a_spike_out_of_the_average_and_starts_again_after_a_change():
+    job = Job([1, 2])
+    job.run(30)
+    job.controller.update(1, 0.5)
+    job.run(3)
+    assert job.controller.estimates[1] == pytest.approx(2)
+    job.speeds[1] = 1.4
+    job.run(3)
+    assert job.controller.estimates[1] == pytest.approx(1.4)
+
+
+def test_a_look_that_finds_one_arm_improved_brings_the_looks_at_the_others_forward():
+    def steps_to_find(sibling_speed):
+        job = Job([1, 0.4, 0.4, 0.4, 0.4, 0.4], 0.05)
+        job.run(1000)
+        job.speeds[1:3] = sibling_speed, 1.5
+        job.controller.update(1, sibling_speed)
+        return job.run(2000).index(2)
+
+    assert steps_to_find(0.8) < 20 < steps_to_find(0.4)
+
+
 def test_priors_spare_it_the_slow_arms():
     chosen = Job([1, 3, 2.5, 0.3, 0.2], 0.05, priors=[1.2, 2.4, 2.8, 0.4, 0.15]).run(60)
     assert chosen[0] == 2

@@ -50,6 +50,24 @@ def test_estimates_are_a_plain_ewma(policy):
     assert controller.pulls == {"a": 3, "b": 0}
 
 
+@every_policy
+def test_updates_alone_follow_a_step_at_the_rate_alpha(policy):
+    controller = Controller("ab", policy, alpha=0.2)
+    for throughput in [100] * 50 + [200] * 5:
+        controller.update("a", throughput)
+    assert controller.estimates["a"] == pytest.approx(200 - 100 * 0.8**5)
+
+
+def test_a_new_prior_replaces_no_measurement_and_a_forgotten_arm_starts_again():
+    controller = Controller("ab", priors={"a": 1, "b": 1})
+    controller.update("a", 5)
+    controller.set_priors({"a": 9, "b": 2})
+    assert controller.estimates == {"a": 5, "b": 2}
+    controller.forget("a")
+    controller.update("a", 7)
+    assert (controller.estimates["a"], controller.pulls["a"]) == (7, 1)
+
+
 def test_an_estimator_replaces_the_ewma():
     controller = Controller("a", estimator=SampleMean())
     for throughput in (1, np.float32(2), 6):

@@ -127,7 +127,7 @@ def bytes_view():
 
 
 def own_timeout(queued, kind):
-    """Rank 1 never comes. A new size ends the epoch, so the calls behind it are held."""
+    """Rank 1 never comes. A new size ends the interval, so the calls behind it are held."""
     begin()
     until_planned()
     if rank() == 1:

@@ -25,7 +25,9 @@ from dynamiccl.control import linker, member, rendezvous
 from dynamiccl.observe import log
 from dynamiccl.runtime import operators, warm_start
 from dynamiccl.runtime.gloo import backend, plan_run
+from dynamiccl.runtime.job import Job
 from dynamiccl.transport import bandwidth, links, memory, mesh, sockets
+from dynamiccl.tuning.events import Measured
 
 plans = Counter()
 """How many calls this rank has run on each plan."""
@@ -402,6 +404,49 @@ def meets_strangers():
         with pytest.raises(ConnectionError):
             if not stranger.recv(1):
                 raise ConnectionError
+
+
+# What is measured
+
+
+def slow_to_start(part):
+    """Compiling, or the first chunk on a link, takes a second on one rank."""
+    if rank() == 1:
+        owner, name = (plan_run, "compile_program") if part == "compile" else (memory.MemoryLink, "send")
+        before(owner, name, lambda *_: time.sleep(1), call=2 if part == "compile" else 1)
+    events = []
+    before(Job, "emit", lambda _, event: events.append(event))
+    join(arm="ring")
+    for number in range(20):
+        step(number, numel=1000 + (number > 10))  # a new length is compiled anew, on warm links
+    dist.destroy_process_group()
+    planned = [event for event in events if isinstance(event, Measured) and event.arm == "ring"]
+    say("durations", [seconds for event in planned for seconds in event.durations])
+
+
+def pairs_probe():
+    """Two groups with no rank in common. Each first rank says when it probed."""
+    probe = linker.Linker.probe
+
+    def slow_probe(self):
+        began = time.monotonic()
+        time.sleep(0.3)
+        found = probe(self)
+        say("probed", [began, time.monotonic()])
+        return found
+
+    linker.Linker.probe = slow_probe
+    handicap_stock()
+    join(shared_memory="off")
+    until_planned([dist.new_group([0, 2]), dist.new_group([1, 3])][rank() % 2])
+    dist.barrier()
+
+
+def debugs():
+    before(memory.Outbox, "__init__", lambda *_: os.close(-1))
+    handicap_stock()
+    join(debug="on")
+    until_planned()
 
 
 # Profiles

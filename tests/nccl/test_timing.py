@@ -1,6 +1,6 @@
 """The mapping from the GPU's clock to the host's, and the watch on NCCL's groups."""
 
-from time import perf_counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from dynamiccl.runtime.nccl import gpu, timing
 from dynamiccl.runtime.nccl.timing import Mark, Reader, Timing
+from tests.nccl import stand_in
 from tests.nccl.stand_in import Event, Stream
 
 DEVICE = torch.device("cpu")
@@ -15,7 +16,12 @@ DEVICE = torch.device("cpu")
 
 @pytest.fixture
 def stream(monkeypatch):
-    stream = Stream()
+    """Time passes only in a sleep."""
+    stream, clock = Stream(), SimpleNamespace(now=1.0)
+    clock.perf_counter = lambda: clock.now
+    monkeypatch.setattr(stand_in, "time", clock)
+    monkeypatch.setattr(timing, "perf_counter", clock.perf_counter)
+    monkeypatch.setattr(timing, "sleep", lambda seconds: setattr(clock, "now", clock.now + seconds))
     monkeypatch.setattr(gpu, "record_event", lambda device: Event(stream))
     monkeypatch.setattr(gpu, "prepare_reader", lambda device: None)
     return stream
@@ -26,11 +32,11 @@ def test_a_call_is_placed_where_the_gpu_ran_it_and_not_where_it_was_made(stream,
     reader = Reader(lambda: False)
     reader.read(Timing(DEVICE, Mark(DEVICE), Mark(DEVICE)))  # an idle GPU pins the offset
     for _ in range(3):
-        stream.free_at = perf_counter() + 0.05
+        stream.free_at = timing.perf_counter() + 0.05
         before = Mark(DEVICE)
         stream.free_at += 0.002
         _, start, finish = reader.read(Timing(DEVICE, before, Mark(DEVICE)))
-        assert start == pytest.approx(before.event.time, abs=0.005)
+        assert start == pytest.approx(before.event.time, abs=1e-4)
         assert finish - start == pytest.approx(0.002, abs=1e-5)
 
 

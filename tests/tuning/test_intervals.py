@@ -39,7 +39,7 @@ def test_timed_calls_come_first_and_the_untimed_are_in_the_next_batch():
     batch = intervals.batch
     assert run(intervals) == [("look", True)] * 2 + [("best", False)] * 3
     assert (batch.closed, batch.paused, len(batch.timed), intervals.setup) == (True, False, 2, "setup")
-    assert intervals.batch.untimed == [(*KEY, "best")] * 3
+    assert intervals.batch.calls == [(*KEY, "best")] * 3
 
 
 def test_a_span_also_ends_at_its_bytes():

@@ -44,7 +44,7 @@ class Job:
             self.now += seconds + self.compute.get(arm, 0.01)
             used[arm] += 1
             if batch.closed:
-                self.tuner.learn(Report(self.now, batch.untimed, batch.timed, **report))
+                self.tuner.learn(Report(self.now, batch.calls, batch.timed, **report))
                 if not self.intervals.started:
                     self.tuner.offer(self, self.stored)
                 self.intervals.deliver(self.tuner.decide())
@@ -79,10 +79,7 @@ def test_no_policy_can_spend_more_than_two_percent_on_exploring(policy):
     job = Job(seconds, dict.fromkeys(seconds, 0.015) | {"stock": 0.02}, policy=policy)
     job.run(1000)
     assert 1000 * 0.03 / job.now > 0.98
-    uncovered = job.intervals.batch
-    assert sum(event.calls for event in job.heard(Measured)) == 1000 - len(
-        uncovered.untimed + uncovered.timed
-    )
+    assert sum(event.calls for event in job.heard(Measured)) == 1000 - len(job.intervals.batch.calls)
 
 
 @pytest.mark.parametrize("policy", ["adaptive", "ucb"])
@@ -183,6 +180,17 @@ def test_stocks_cold_first_call_counts_only_until_its_second():
     job.seconds["stock"] = 0.3
     job.run(1)
     assert job.heard(Measured)[-1].estimates == {"stock": pytest.approx(NBYTES / 0.3)}
+
+
+def test_long_steps_are_all_timed_unless_the_backend_needs_untimed_calls_and_a_pause_has_none():
+    job = Job({"stock": 1.0})
+    job.run(20)
+    assert not job.tuner.decide().untimed.calls
+    decision = job.tuner.decide(least_untimed_ratio=3)
+    assert decision.untimed.nbytes > 2 * NBYTES > decision.timed.nbytes
+    job.seconds["stock"] = 0.001
+    job.run(500)
+    assert job.tuner.decide().untimed.calls and not job.tuner.decide(pause=True).untimed.calls
 
 
 def test_every_decision_logs_its_reason(caplog):

@@ -145,7 +145,7 @@ class NcclEngine(Group):
         super().abort(index, text, disconnect)
 
     def stay_on_stock(self) -> None:
-        self.intervals.batch.untimed.extend((*call[:2], STOCK) for call in self._uncounted)
+        self.intervals.batch.calls.extend((*call[:2], STOCK) for call in self._uncounted)
         self.intervals.overrun += len(self._uncounted)
         self._uncounted.clear()
         super().stay_on_stock()
