@@ -56,14 +56,16 @@ class Tuning:
     least_change_ratio: float = 1.15
     """Less is within a probe's error, and would not alter a plan."""
     prior_error: float = 0.3
-    """How much better than the cost model's figure an arm may be."""
+    """The usual error of the cost model's figure."""
+    second_look_steps: float = 0.05
+    """The worth of checking an arm's only measurement: a spike's chance, times the gain that it may hide."""
     modelled_share: float = 0.5
     """Of its routine looks, what an arm with a prior needs. Whoever has a model also watches the network."""
     switch_sigmas: float = 1.3
     """The standard errors by which an arm must beat the best to replace it."""
     least_gain: float = 0.01
     """Equal arms, and stock and its rivals, would otherwise take turns as the best."""
-    longest_skip_steps: int = 16
+    longest_skip_steps: int = 20
     """Weighing every arm is the slow part of a selection, so while nothing changes it is done this often."""
 
     # Candidates

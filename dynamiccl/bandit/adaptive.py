@@ -58,11 +58,12 @@ class Adaptive(Policy):
         ledger, detector = self.ledger, self.ledger.detector
         if asked := self.asked[arm]:
             self.lag, self.asked[arm] = (self.lag + self.selections - asked[1]) / 2, None
-        age, change, step = detector.age, detector.change, detector.step
-        if arm != self.current or age != 1 or change or detector.outliers[arm]:
+        age, change, held = detector.age, detector.change, detector.outliers[arm]
+        if arm != self.current or age != 1 or change or held:
             self.skip_until = 0
-        if detector.outliers[arm] or self.selections + 1 < self.skip_until:
+        if held or self.selections + 1 < self.skip_until:
             return
+        step = detector.step
         estimate = detector.corrections.get(arm, ledger.means[arm])
         above = log_ratio(estimate, self.peaks[arm])
         if ledger.counts[arm] == 1:
@@ -124,7 +125,7 @@ class Adaptive(Policy):
         fade = min(1 + step / FITTED.routine_fade_steps, 4)
         fade += FITTED.routine_fade_change * self._current_change()
         rate = FITTED.routine_rate / fade / len(estimates)
-        look, highest = None, 1.0
+        look, highest = None, self.look_share
         for arm in among:
             if arm == current or ((asked := self.asked[arm]) and self._awaited(*asked)):
                 continue
@@ -137,18 +138,22 @@ class Adaptive(Policy):
                 return arm, "it seems to be better, and needs more measurements"
             # A look loses this much. The chance of an unseen improvement and the time already lost both grow
             # with age, so routine looks come at the square root of their cost.
-            slowdown = max(1.0, to_beat / estimate) if estimate * 20 > to_beat else 20.0
+            slowdown = 1.0 if estimate >= to_beat else to_beat / estimate if estimate * 20 > to_beat else 20.0
             routine = rate * (step - self.idle_since[arm]) ** 2 / sqrt(slowdown)
             if prior := self.ledger.priors[arm]:
                 routine *= TUNING.modelled_share * (prior / max(prior, to_beat)) ** 3
-            hope, worth = self.peaks[arm] if counts[arm] else estimate * exp(TUNING.prior_error), 0.0
-            if hope > to_beat:
-                age = step - detector.seen[arm]
+            age, worth, why = step - detector.seen[arm], 0.0, "its only measurement may have been a spike"
+            if not counts[arm]:  # the expected gain, if a prior's error has an exponential tail
+                worth = TUNING.prior_error / 2 * slowdown ** (-1 / TUNING.prior_error)
+                worth, why = worth * (FITTED.benefit_steps + age), "its prior is close to the best"
+            elif counts[arm] == 1:
+                worth = TUNING.second_look_steps
+            if (peak := self.peaks[arm]) > to_beat:
                 odds = FITTED.recovery_rate * age / (FITTED.recovery_steps + step - self.peak_steps[arm])
-                odds += FITTED.shared_odds * detector.shared[arm] + (not counts[arm])
-                worth = min(log_ratio(hope, to_beat), 2.0) * odds / (1 + odds) * (FITTED.benefit_steps + age)
+                odds += FITTED.shared_odds * detector.shared[arm]
+                worth += min(log_ratio(peak, to_beat), 2.0) * odds / (1 + odds) * (FITTED.benefit_steps + age)
+                why = "it may have recovered"
             if (merit := (worth + routine) / (slowdown - 1 + TUNING.least_gain)) > highest:
-                why = "it may have recovered" if counts[arm] else "its prior is close to the best"
                 look, highest = (arm, why if worth > routine else "it may have improved unseen"), merit
         return look
 

@@ -60,12 +60,12 @@ class ChangeDetector:
             held.clear()
 
         if held or (age == 1 and self.error * error > 0):  # the one before was on the same side
-            deviation += TUNING.repeat_weight * (1.0 if held else min(1.0, abs(self.error)))
+            deviation += TUNING.repeat_weight * (1.0 if held or (last := abs(self.error)) > 1 else last)
         self.age, self.error, self.change = age, deviation if error > 0 else -deviation, 0.0
         if deviation <= 1 and not stale:
             if arm in self.corrections:
                 self.corrections[arm] += alpha * (throughput - mean)
-            return self._accept(arm, variance * (1 - alpha) ** 2 + alpha * alpha)
+            return self._accept(arm, variance * (1 - alpha) * (1 - alpha) + alpha * alpha)
         if deviation <= 1:
             self._restart(arm, throughput, 1.0, 0.0)
         elif held and log_ratio(mean, min(held[-1], throughput)) < TUNING.least_spike:

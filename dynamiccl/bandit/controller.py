@@ -127,8 +127,7 @@ class Controller(Generic[Arm]):
             "priors": list(self._ledger.priors),
             "means": list(self._ledger.means),
             "counts": list(self._ledger.counts),
-            "detector": deepcopy(vars(detector))
-            | {"corrections": [[*each] for each in detector.corrections.items()]},
+            "detector": detector | {"corrections": [[*each] for each in detector["corrections"].items()]},
             "rng": self._rng.bit_generator.state,
             "policy_state": self.policy.state_dict(),
         }

@@ -29,15 +29,16 @@ class Ledger:
 
     def observe(self, arm: int, reward: float) -> None:
         """Records the throughput of a single bandit, and shows it to the change detector."""
-        if count := self.counts[arm]:
-            self.detector.observe(arm, reward, self.means, self.estimator.step(count + 1))
+        step = self.estimator.step(count := self.counts[arm] + 1)
+        if count > 1:
+            self.detector.observe(arm, reward, self.means, step)
         else:
             self.detector.start(arm, reward)
-        self.record(arm, reward)
+        self.record(arm, reward, step)
 
-    def record(self, arm: Any, reward: Any) -> None:
+    def record(self, arm: Any, reward: Any, step: Any = None) -> None:
         self.counts[arm] = n = self.counts[arm] + 1
-        self.means[arm] += self.estimator.step(n) * (reward - self.means[arm])
+        self.means[arm] += (step or self.estimator.step(n)) * (reward - self.means[arm])
 
     @property
     def pulls(self) -> np.ndarray:

@@ -15,6 +15,8 @@ class Policy(ABC):
 
     reason = "the policy chose it"
     """Why the latest selection was made, for the debug log."""
+    look_share = 1.0
+    """The share of a step's calls that the selected arm runs. The best arm runs the rest."""
 
     def start(self, ledger: Ledger, rng: np.random.Generator) -> None:
         """Called before the first selection. Extend it to set up state."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from math import log
 
 from dynamiccl.constants import TUNING
+from dynamiccl.debug import logger
 from dynamiccl.plans import STOCK
 from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.events import Changed, Measured, Sink, Switched
@@ -71,6 +72,7 @@ class Accounts:
         # The slowest of several is left out, so that one stall does not speak for them all.
         kept = sorted(timed, key=lambda call: call[1] / call[0])[: -1 if len(timed) > 3 else None]
         throughput = sum(nbytes for nbytes, _ in kept) / sum(seconds for _, seconds in kept)
+        logger.debug("%s: %s of %d bytes measured %.3g B/s on %s", self._group, *key, throughput, arm)
         if before := self._learners[key].record(now, arm, throughput):
             self._moved[key] = self._moved.get(key, 0.0) + log(throughput / before)
             self.changes.append(Changed(now, self._group, *key, arm, before, throughput))

@@ -78,13 +78,14 @@ class Learner:
         self._refresh()
         return before
 
-    def select(self, nbytes: float, budget: Budget, promised_seconds: float) -> tuple[str, str]:
-        """The arm for timed calls of these bytes in all, and the reason. It stands until `ran`."""
+    def select(self, nbytes: float, share: float, budget: Budget, promised_seconds: float) -> tuple[str, str]:
+        """The arm for timed calls of these bytes, this share of an interval's, and the reason."""
         if self.best not in self.times:
             return self.best, "it is the best guess, and has yet to be measured"
         losses = {arm: self.loss_seconds(arm, nbytes) for arm in self._candidates}
         among = [arm for arm, loss in losses.items() if not loss or budget.affords(promised_seconds + loss)]
         if self._selected not in among:
+            self.controller.policy.look_share = share
             self._selected, self._turns = self.controller.select(among), 0
         afforded = f"the budget affords {len(among)} of {len(self._candidates)} arms"
         return self._selected, f"{self.controller.policy.reason}; {afforded}"

@@ -117,7 +117,9 @@ class Tuner:
             learner, reason = self.learners[key], self._best(key, guard.vetoed != guard.in_trial)[1]
             if not (reason or guard.in_trial or pause):
                 nbytes = max(learner.nbytes, timed_steps * nbytes)
-                arms[key], reason = learner.select(nbytes, self._budget, promised_seconds)
+                arms[key], reason = learner.select(
+                    nbytes, timed_steps / all_steps, self._budget, promised_seconds
+                )
                 promised_seconds += learner.loss_seconds(arms[key], nbytes)
             reason = reason or ("a probe is due" if pause else "the step-time guard is comparing")
             logger.debug(DECISION, self._group, *key, arms[key], best[key], reason)

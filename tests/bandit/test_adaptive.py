@@ -38,7 +38,7 @@ class Job:
 )
 def test_a_short_job_settles_at_any_noise(speeds, noise, loss):
     slowdowns = max(speeds) / np.array(speeds)
-    assert np.mean([slowdowns[Job(speeds, noise, seed).run(100)[10:]] for seed in SEEDS]) < 1 + loss
+    assert np.mean([slowdowns[Job(speeds, noise, seed).run(100)[10:]] for seed in range(100)]) < 1 + loss
 
 
 @pytest.mark.parametrize(("noise", "rounds"), [(0.01, 2), (0.05, 3), (0.1, 6)])

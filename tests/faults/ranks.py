@@ -417,7 +417,7 @@ def slow_to_start(part):
     events = []
     before(Job, "emit", lambda _, event: events.append(event))
     join(arm="ring")
-    for number in range(20):
+    for number in range(100):
         step(number, numel=1000 + (number > 10))  # a new length is compiled anew, on warm links
     dist.destroy_process_group()
     planned = [event for event in events if isinstance(event, Measured) and event.arm == "ring"]

@@ -196,7 +196,7 @@ def test_long_steps_are_all_timed_unless_the_backend_needs_untimed_calls_and_a_p
 def test_every_decision_logs_its_reason(caplog):
     with caplog.at_level(logging.DEBUG, "dynamiccl"):
         Job({"stock": 0.9, "hier": 0.3, "ring": 0.31}).run(20)
-    assert len(caplog.messages) == 20
+    assert sum(" runs " in text for text in caplog.messages) == 20
     assert any("runs ring, then hier: its prior is close to the best" in text for text in caplog.messages)
 
 
