@@ -15,6 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 VOCABULARY, CONTEXT = 251, 16
 
+KEPT = []
+
 
 def mlp(width):
     layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(3)]
@@ -70,6 +72,8 @@ def main():
         if rank == 0:
             print(step + 1, flush=True)
     dist.barrier()
+    # Stock can deadlock if DDP's reducer is the last to let go of the group, since it does so with the GIL.
+    KEPT.append(dist.group.WORLD)
     dist.destroy_process_group()
     if rank == 0:
         steps = torch.tensor(moments, dtype=torch.float64).diff().tolist()
