@@ -5,13 +5,14 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
 from dynamiccl.observe import Observers, log
 from dynamiccl.observe.history import History
-from dynamiccl.observe.runs import find_runs
+from dynamiccl.observe.runs import find_runs, read_records
 from dynamiccl.options import Options
 from dynamiccl.tuning.events import Suspended, Switched, Waits
 from tests.observe.jobs import SIZE, eventually, job, measured, observe, started
@@ -25,6 +26,15 @@ def records(directory):
 
 def total(directory, kind, name):
     return sum(record[name] for record in records(directory) if record.get("kind") == kind)
+
+
+def test_version_1_always_opens_whole():
+    """The file has one record of each kind, as release 0.1.0 wrote them."""
+    path = Path(__file__).with_name("log_v1.jsonl")
+    [run] = find_runs(path)
+    read = [run.files[0][0], *(record for _, record in read_records(path))]
+    written = [json.loads(line) for line in path.read_text().splitlines()]
+    assert json.loads(json.dumps([asdict(record) for record in read])) == written
 
 
 @pytest.mark.parametrize("sizes", [1, 40])
