@@ -1,6 +1,7 @@
 """The `dynamiccl` command. Each subcommand is a module with `configure(parser)` and `main(args)`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -28,6 +29,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale has no ± or μ
     words = list(sys.argv[1:] if argv is None else argv)
     top = Parser(prog="dynamiccl", description="Tunes PyTorch's collectives to the network, live.")
     top.add_argument("--version", action="version", version=f"dynamiccl {__version__}")

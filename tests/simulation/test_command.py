@@ -36,6 +36,11 @@ def run(capsys, *words):
     return capsys.readouterr().out
 
 
+def test_an_ascii_locale_gets_the_table():
+    environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert b"oracle" in subprocess.check_output([*COMMAND, "even", *QUICK], env=environment)
+
+
 def test_with_no_scenario_it_ends_with_flags_that_run_accepts(capsys):
     text = run(
         capsys, "simulate", "--policy", "epsilon-greedy", "--epsilon", "0,0.5", "--alpha", "0.3", "--runs", 2
