@@ -53,11 +53,13 @@ def listen(interface: str) -> socket.socket:
         try:
             candidates = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)
         except OSError as error:
+            log_error(error)
             candidates, failure = [], error
         for family, *_, address in candidates:
             try:
                 return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
             except OSError as error:
+                log_error(error)
                 failure = error
     raise failure
 

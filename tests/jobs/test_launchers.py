@@ -141,6 +141,14 @@ def test_exec_leaves_other_pythons_alone(tmp_path):
     assert output.splitlines() == ["their own", "their own", "set()"]
 
 
+@pytest.mark.parametrize("debug", ["on", "off"])
+def test_a_failure_to_enable_shows_its_traceback_only_when_debugging(tmp_path, debug):
+    code = "import os; os.environ['DYNAMICCL_ALPHA'] = '7'; import torch; print('went on')"
+    output = output_of([*DYNAMICCL, "exec", "--debug", debug, sys.executable, "-c", code], tmp_path)
+    assert "running on stock, because of InputError" in output and "went on" in output
+    assert ("Traceback" in output) == (debug == "on")
+
+
 def test_mode_off_adds_nothing_to_the_job(tmp_path):
     command = [*DYNAMICCL, "exec", "--mode=off", "printenv", "PYTHONPATH"]
     assert output_of(command, tmp_path, PYTHONPATH="theirs") == "theirs\n"

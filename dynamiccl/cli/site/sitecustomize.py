@@ -3,6 +3,7 @@
 Waiting for the script's own import keeps the order of everything that the script does before it.
 """
 
+import os
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,6 +16,8 @@ def _enable() -> None:
         import_module("dynamiccl").enable()
     except Exception as error:  # it would come out of the script's `import torch`
         print(f"dynamiccl: running on stock, because of {type(error).__name__}: {error}", file=sys.stderr)
+        if os.environ.get("DYNAMICCL_DEBUG") == "on":  # the logger may be what could not be set up
+            sys.__excepthook__(type(error), error, error.__traceback__)
 
 
 class _AfterTorch:
