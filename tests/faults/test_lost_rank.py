@@ -37,7 +37,7 @@ def assert_one_timeout(errors):
 
 
 @pytest.mark.parametrize("victim", [0, 2])
-@pytest.mark.parametrize("moment", [*MOMENTS, "connecting"])
+@pytest.mark.parametrize("moment", MOMENTS)
 def test_killed(start, moment, victim):
     job = start("struck", victim=victim, moment=moment, async_op=victim == 2)
     await_stop(job, victim)
@@ -46,6 +46,20 @@ def test_killed(start, moment, victim):
     for error in errors_of(job, victim):
         assert "closed the connection" in error["text"]
         assert error["raised"] - killed < 10  # no timeout of ours, or of the group's, ran out
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_killed_while_peers_connect_to_it(start, victim):
+    """A peer's failed connection may be heard of first. Then the call goes to stock, and Gloo raises."""
+    job = start("struck", victim=victim, moment="connecting", async_op=victim == 2)
+    await_stop(job, victim)
+    killed = time.monotonic()
+    os.kill(job.pids[victim], signal.SIGKILL)
+    survivors = [rank for rank in range(3) if rank != victim]
+    for error in (job.heard(rank, "error") for rank in survivors):
+        assert re.search(rf"rank {victim} closed the connection|gloo/transport/tcp", error["text"])
+        assert error["raised"] - killed < 10
+    job.succeeds(survivors)
 
 
 @pytest.mark.parametrize("moment", [*MOMENTS, "connecting"])
