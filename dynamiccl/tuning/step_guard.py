@@ -5,6 +5,7 @@ from math import log, sqrt
 from statistics import fmean, stdev
 
 from dynamiccl.constants import TUNING
+from dynamiccl.debug import logger
 from dynamiccl.tuning.reports import Report
 
 
@@ -52,6 +53,8 @@ class StepGuard:
         self._gains.append(max(-1.0, min(gain, 1.0)))  # a checkpoint may have fallen in either interval
         count, gain = len(self._gains), fmean(self._gains)
         error = (stdev(self._gains) if count >= TUNING.least_trials else TUNING.first_noise) / sqrt(count)
+        other = "the best arms" if self.vetoed else "stock"
+        logger.debug("trial %d: steps gain %+.1f%% (error %.1f) on %s", count, 100 * gain, 100 * error, other)
         if count >= TUNING.least_trials and gain > max(error, TUNING.least_gain):
             self.vetoed, gain = not self.vetoed, -gain
             self._gains = deque((-each for each in self._gains), TUNING.trials_kept)

@@ -105,10 +105,12 @@ def test_alpha_sets_how_soon_the_default_policy_follows_a_slide():
 
 
 @pytest.mark.parametrize("noise", [0, 0.1])
-def test_a_plan_that_wins_the_collective_but_slows_the_step_loses(noise):
+def test_a_plan_that_wins_the_collective_but_slows_the_step_loses(noise, caplog):
+    caplog.set_level(logging.DEBUG, "dynamiccl")
     job = Job({"stock": 0.02, "shm": 0.01}, compute={"stock": 0.08, "shm": 0.095}, noise=noise)
     job.run(100)
     assert job.run(400)["stock"] > 340
+    assert "trial 3: steps gain +" in caplog.text
 
 
 def test_a_plan_comes_back_when_it_stops_slowing_the_step():
