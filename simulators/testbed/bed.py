@@ -43,6 +43,7 @@ class Testbed:
         if self.scenario.network.model_fields_set & {"latency", "cross_latency"}:
             warnings.warn(f"{self.scenario.name}: the testbed plays rates, but not latency", stacklevel=2)
         self._ports = itertools.count(29501)
+        self._shapers: dict[tuple[Namespaces, str], wiring.Shaper] = {}
         self._stopping = threading.Event()
         self._player: Future[None] | None = None
 
@@ -174,12 +175,15 @@ class Testbed:
                 self._shape_host(host, rate)
 
     def _shape_uplink(self, rack: int, payload_rate: float) -> None:
-        lines = [wiring.shaper(device, payload_rate) for device in (f"out{rack}", f"in{rack}")]
-        self._switches.configure(["tc", "-batch", "-"], lines)
+        self._shape(self._switches, [f"out{rack}", f"in{rack}"], payload_rate)
 
     def _shape_host(self, host: int, payload_rate: float) -> None:
-        self._hosts[host].configure(["tc", "-batch", "-"], [wiring.shaper(wiring.INTERFACE, payload_rate)])
-        self._switches.configure(["tc", "-batch", "-"], [wiring.shaper(f"port{host}", payload_rate)])
+        self._shape(self._hosts[host], [wiring.INTERFACE], payload_rate)
+        self._shape(self._switches, [f"port{host}"], payload_rate)
+
+    def _shape(self, where: Namespaces, devices: list[str], payload_rate: float) -> None:
+        shapers = [self._shapers.setdefault((where, device), wiring.Shaper(device)) for device in devices]
+        where.configure(["tc", "-batch", "-"], [shaper.command(payload_rate) for shaper in shapers])
 
 
 @cache

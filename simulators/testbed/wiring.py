@@ -4,7 +4,7 @@ from dynamiccl.network.topology import Topology
 
 INTERFACE = "eth0"
 # With no card to coalesce interrupts, a receiver wakes for every frame that a slow link lets through.
-# Frames of three times the usual size cost a third of the CPU, and `shaper` keeps the payload rate the same.
+# Frames of three times the usual size cost a third of the CPU, and `Shaper` keeps the payload rate the same.
 MTU = 4500
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52
@@ -60,13 +60,17 @@ def host_setup(topology: Topology, host: int) -> list[str]:
     ]
 
 
-def shaper(device: str, payload_rate: float) -> str:
-    """For `tc -batch`. It limits what leaves through the device."""
-    rate = payload_rate * (MTU + ETHERNET_HEADER_BYTES) / (MTU - TCP_IP_HEADER_BYTES)
-    burst = (
-        MTU
-        + 2 * ETHERNET_HEADER_BYTES
-        + round(max(rate * BURST_SECONDS, min(rate * LATE_SECONDS, SLOW_BURST_BYTES)))
-    )
-    bucket = f"tbf rate {8 * rate:.0f}bit burst {burst} limit {QUEUE_BYTES}"
-    return f"qdisc replace dev {device} root handle 1: {bucket}"
+class Shaper:
+    """Limits what leaves through a device."""
+
+    def __init__(self, device: str) -> None:
+        self._device, self._burst = device, 0
+
+    def command(self, payload_rate: float) -> str:
+        """For `tc -batch`."""
+        rate = payload_rate * (MTU + ETHERNET_HEADER_BYTES) / (MTU - TCP_IP_HEADER_BYTES)
+        traffic = round(max(rate * BURST_SECONDS, min(rate * LATE_SECONDS, SLOW_BURST_BYTES)))
+        # It never shrinks: a queued batch of frames that no longer fitted would block the link for good.
+        self._burst = max(self._burst, MTU + 2 * ETHERNET_HEADER_BYTES + traffic)
+        bucket = f"tbf rate {8 * rate:.0f}bit burst {self._burst} limit {QUEUE_BYTES}"
+        return f"qdisc replace dev {self._device} root handle 1: {bucket}"

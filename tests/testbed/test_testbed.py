@@ -95,6 +95,23 @@ def test_the_only_route_is_to_the_other_hosts(bed):
     assert json.loads(output(bed._switches.command(["ip", "-json", "route"]))) == []
 
 
+def test_a_link_that_slows_under_load_goes_on_carrying():
+    """Whole batches of frames are waiting at the uplink when it slows."""
+    flow = "import socket; peer = socket.create_connection(('host1', 5000))\n"
+    flow += "while True: peer.sendall(bytes(1 << 20))"
+    with Testbed({"network": PAIR | {"host_rate": "40 Gbit/s", "uplink_rate": "4 Gbit/s"}}) as bed:
+
+        def carries():
+            before = shapers(bed._switches)["out0"]["bytes"]
+            return eventually(lambda: shapers(bed._switches)["out0"]["bytes"] > before + (1 << 20))
+
+        listen(bed, 1)
+        bed.popen(0, [sys.executable, "-c", flow], stderr=subprocess.DEVNULL)
+        for rate in ["4 Gbit/s", "100 Mbit/s"] * 4:
+            bed.set_uplink(0, rate)
+            assert carries(), rate
+
+
 def test_only_traffic_between_racks_meets_the_uplinks(bed):
     def carried(target):
         listen(bed, target)
