@@ -34,10 +34,6 @@ class Learner:
         self._selected: str | None = None
         self._stock_calls = self._turns = 0
 
-    @property
-    def settled(self) -> bool:
-        return self.best in self.times and not self.controller.suspects(self.best)
-
     def learned(self, key: Key) -> Learned | None:
         best = self.best if self.best in self.measured and not self._withheld else None
         best = best or max(self.measured, key=self.measured.__getitem__, default=None)

@@ -41,7 +41,7 @@ class Tuner:
         self._steps, self._guard = StepDetector(), StepGuard()
         self._report: Report | None = None
         self._usual: dict[Key, str] = {}
-        self._unsettled_time = 0.0
+        self._unsettled_time, self._confirming = 0.0, False
 
     def offer(self, source: CandidateSource, stored: Iterable[Learned] = ()) -> None:
         """Until the first offer, stock is the only arm. `stored` is what a profile holds."""
@@ -74,10 +74,14 @@ class Tuner:
         if report.waits:  # seen in the timed calls alone, which are a sample
             waits = [wait * len(calls) / len(report.timed) for wait in report.waits]
             self._sink(Waits.of(report.time, self._group, seconds, waits))
+        self._confirming = False
         for key in {call.key for call in report.timed}:
             (learner := self.learners[key]).ran()
-            if learner.times.get(self._usual.get(key, "")) == report.time and not learner.settled:
-                self._unsettled_time = report.time
+            if learner.times.get(self._usual.get(key, "")) == report.time:
+                if learner.best not in learner.times:
+                    self._unsettled_time = report.time
+                # An outlier shortens only the next interval, or a noisy job would hold rounds all the time.
+                self._confirming |= learner.controller.suspects(learner.best)
 
     def probe_due(self) -> str | None:
         """The reason to probe the network now, if there is one."""
@@ -101,7 +105,8 @@ class Tuner:
             self._guard = StepGuard()  # nothing is left to veto, and the policy must be free to explore
         report, steps, guard = self._report, self._steps, self._guard
         longest = max(TUNING.interval_seconds, report.round_seconds / TUNING.round_share)
-        interval_seconds = min(longest, TUNING.interval_growth * (report.time - self._unsettled_time))
+        settled_seconds = 0.0 if self._confirming else report.time - self._unsettled_time
+        interval_seconds = min(longest, TUNING.interval_growth * settled_seconds)
         busy_seconds = self._busy_seconds(guard.vetoed)
         timed_steps, untimed_steps = steps.split(interval_seconds * (not pause), busy_seconds)
         untimed_steps = max(untimed_steps, least_untimed_ratio * timed_steps)

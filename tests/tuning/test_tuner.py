@@ -130,6 +130,22 @@ def test_a_change_is_reported_once_and_followed():
     assert job.run(100)["hier"] > 80
 
 
+def test_a_stall_costs_a_round_or_two():
+    def rounds(stalls):
+        job = Job({"stock": 0.001}, compute={"stock": 0.0})
+        job.run(2000)
+        before = len(job.heard(Measured))
+        for _ in range(10):
+            job.run(1000)
+            job.seconds["stock"], seen = 0.003 if stalls else 0.001, len(job.heard(Measured))
+            while len(job.heard(Measured)) == seen:
+                job.run(1)
+            job.seconds["stock"] = 0.001
+        return len(job.heard(Measured)) - before
+
+    assert rounds(True) <= rounds(False) + 20
+
+
 def test_stock_is_out_of_date_after_a_large_change():
     job = Job({"stock": 3.0, "hier": 0.3})
     job.run(20)
