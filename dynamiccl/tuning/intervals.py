@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
 
 class Decision(NamedTuple):
-    """One interval. A call whose key is not listed runs `default`, and ends the span that it is in."""
+    """One interval. A call whose key is not listed runs `default`, is timed, and ends its span."""
 
     timed: Span
     untimed: Span
@@ -116,6 +116,9 @@ class Intervals:
         """Whether every decision that has come is used up."""
         return self._decision is None and self._next is None
 
+    def lists(self, collective: str, nbytes: int) -> bool:
+        return (collective, size_class(nbytes)) in self._arms
+
     def place(self, collective: str, nbytes: int) -> tuple[str, Batch, Sample | None]:
         """The next call's arm, the batch whose round must wait for it, and its sample if it is timed."""
         decision, batch = self._decision, self.batch
@@ -128,13 +131,13 @@ class Intervals:
         batch.calls.append((collective, nbytes, arm := listed or decision.default))
         self._calls_left, self._nbytes_left = self._calls_left - 1, self._nbytes_left - nbytes
         ended = not listed or self._calls_left <= 0 or self._nbytes_left <= 0
-        if not self._timing:
-            if ended:
-                self._decision, self.fast_path = None, False
+        if ended and not self._timing:
+            self._decision, self.fast_path = None, False
+        if listed and not self._timing:
             return arm, batch, None
 
         batch.timed.append(sample := Sample(collective, nbytes, arm))
-        if ended:
+        if ended and self._timing:
             batch.closed, batch.paused, self._rooted_calls = True, not (listed and decision.untimed.calls), 0
             self.batch, self._timing, self._arms = Batch(), False, decision.best
             self._calls_left, self._nbytes_left = decision.untimed

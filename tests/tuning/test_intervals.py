@@ -54,6 +54,13 @@ def test_a_new_size_runs_the_default_and_brings_a_round_at_once():
     assert not intervals.ready()
 
 
+def test_a_new_size_among_untimed_calls_is_timed_for_the_next_round():
+    intervals = started(decision(1, 5))
+    assert intervals.ready() and intervals.place(*KEY)[1].closed
+    arm, batch, sample = intervals.place("all_reduce", 5000)
+    assert (arm, batch.timed, batch.closed, intervals.ready()) == ("stock", [sample], False, False)
+
+
 def test_a_job_that_opens_with_broadcasts_is_first_timed_on_the_ninth():
     intervals = Intervals()
     assert [intervals.place("broadcast", 8)[2] is not None for _ in range(9)] == [False] * 8 + [True]

@@ -93,6 +93,8 @@ class GlooEngine(Group):
         with self.lock:
             if self._held or self.failure or self.retired or not self.intervals.fast_path:
                 return False
+            if not self.intervals.lists(message.collective, message.nbytes):  # a new size is timed
+                return False
             self.digests.add(message.signature)
             self.intervals.place(message.collective, message.nbytes)
         return True
