@@ -105,6 +105,8 @@ class Tuning:
     """Older ones may be of another phase of the job."""
     trial_share: float = 0.001
     """What trials lose once the answer is plain. They never stop, since the job can change."""
+    recent_rounds: int = 4
+    """The shortest step in this many rounds holds no stall, checkpoint or evaluation."""
     stock_doubt: float = 1.5
     """Stock's estimate can be this much too slow, when it is run seldom or beside plans."""
 

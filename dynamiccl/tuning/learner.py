@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from math import exp, log
+from math import exp, inf, log
 from statistics import fmean
 
 from dynamiccl.bandit import Controller
@@ -113,7 +113,10 @@ class Learner:
         controller.set_priors(priors := self._priors())
         self._throughputs = priors | self.measured
         # A profile's best arm stands until it has been measured again.
-        self.best = stored if pulls.get(stored) and stored not in self.times else controller.best
+        best = stored if pulls.get(stored) and stored not in self.times else controller.best
+        # What slowed the arm in use may have slowed its rival, which is timed before it gets every call.
+        outdated = self.best in pulls and self.times.get(best, inf) < self.times.get(self.best, -inf)
+        self.best = self.best if outdated else best
 
     def _modelled(self) -> dict[str, float]:
         return {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}

@@ -11,7 +11,7 @@ class StepDetector:
         self._history: deque[tuple[str, int]] = deque(maxlen=TUNING.history_calls)
         self.step_calls = 1.0
         self.step_nbytes = self._slack_nbytes = 0
-        self.step_seconds = 0.0
+        self.recent_step_seconds = deque([0.0], TUNING.recent_rounds)
         self.nbytes_per_step: dict[Key, float] = {}
 
     def record(self, calls: list[tuple[str, int]], seconds: float) -> None:
@@ -26,7 +26,7 @@ class StepDetector:
         steps = len(major) / len(step)
         self.step_nbytes, self._slack_nbytes = sum(step), min(step) // 2
         self.step_calls = len(self._history) / steps
-        self.step_seconds = seconds / len(calls) * self.step_calls
+        self.recent_step_seconds.append(seconds / len(calls) * self.step_calls)
         self.nbytes_per_step = {}
         for (collective, nbytes), count in counts.items():
             key = collective, size_class(nbytes)
@@ -37,7 +37,7 @@ class StepDetector:
 
         `busy_seconds` is what a step's collectives should take, which is all there is to go by at first.
         """
-        step_seconds = max(self.step_seconds, busy_seconds, 1e-6)
+        step_seconds = max(self.recent_step_seconds[-1], busy_seconds, 1e-6)
         timed = min(TUNING.timed_seconds / step_seconds, TUNING.most_timed_calls / self.step_calls)
         timed = max(1, int(timed))
         untimed = min(interval_seconds / step_seconds - timed, TUNING.most_untimed_calls / self.step_calls)

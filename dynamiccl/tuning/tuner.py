@@ -163,5 +163,6 @@ class Tuner:
         on_best, on_stock = self._busy_seconds(False), self._busy_seconds(True)
         # If stock's collectives alone take longer than the whole step does now, the best arms cannot lose.
         doubted = on_stock / TUNING.stock_doubt
-        in_question = on_best < on_stock and doubted < self._steps.step_seconds
+        # A stall must not start a trial, which would then be compared with that stall.
+        in_question = on_best < on_stock and doubted < min(self._steps.recent_step_seconds)
         return in_question and self._budget.affords(steps * (doubted - on_best))

@@ -121,6 +121,21 @@ def test_a_plan_comes_back_when_it_stops_slowing_the_step():
     assert job.run(400)["shm"] > 340
 
 
+def test_one_slow_step_starts_no_trial_of_stock(caplog):
+    caplog.set_level(logging.DEBUG, "dynamiccl")
+    job = Job({"stock": 0.9, "hier": 0.3, "ring": 2.0}, {"stock": 0.9, "hier": 0.3, "ring": 0.4})
+    assert job.run(3000)["ring"] > 1
+    assert "step-time guard" not in caplog.text
+
+
+def test_an_arm_that_was_measured_before_a_slowdown_is_timed_before_it_takes_over():
+    job = Job({"stock": 0.001, "ring": 0.0015}, compute={"stock": 0, "ring": 0})
+    job.run(3000)
+    job.seconds = {"stock": 0.002, "ring": 0.004}
+    job.run(3000)
+    assert [event.new for event in job.heard(Switched)] == []
+
+
 def test_a_change_is_reported_once_and_followed():
     job = Job({"stock": 0.1, "ring": 0.05, "hier": 0.055})
     job.run(200)
