@@ -34,11 +34,14 @@ def test_example(name, tmp_path):
     if name == "with_lightning":  # its own launcher
         commands["stock"] = [sys.executable, script]
         commands["exec"] = [*DYNAMICCL, "exec", METRICS, sys.executable, script]
+    # Stock can abort if Gloo's thread lets go of a call's tensors just as Python shuts down.
+    (tmp_path / "sitecustomize.py").write_text("import atexit, time; atexit.register(time.sleep, 0.2)")
+    variables = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": str(tmp_path)}
     with ExitStack() as stack:
         jobs = []
         for way, command in commands.items():
             (tmp_path / way).mkdir()
-            jobs.append(stack.enter_context(started(command, tmp_path / way, HF_HUB_OFFLINE="1")))
+            jobs.append(stack.enter_context(started(command, tmp_path / way, **variables)))
         _, *outputs = map(finished, jobs)
 
     stocks = torch.load(tmp_path / "stock" / "weights.pt")
