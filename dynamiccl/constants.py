@@ -114,7 +114,8 @@ class Tuning:
     interval_seconds: float = 0.25
     """Short enough to follow a change within a second."""
     round_share: float = 0.003
-    """Where rounds are dear, intervals lengthen until rounds take no more than this."""
+    """Where rounds are dear, intervals lengthen until rounds take no more than this of the job's time on
+    stock. So a job that gains more from its plans, and loses more to a stale one, is watched more closely."""
     interval_growth: float = 0.3
     """After anything new, an interval is this share of the time since, so measurements come soon."""
     timed_seconds: float = 0.02

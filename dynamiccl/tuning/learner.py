@@ -33,6 +33,8 @@ class Learner:
         self._stored_best = ""
         self._selected: str | None = None
         self._stock_calls = self._turns = 0
+        self._steady = True
+        """No change in throughput has been confirmed since the last offer."""
 
     def learned(self, key: Key) -> Learned | None:
         best = self.best if self.best in self.measured and not self._withheld else None
@@ -47,10 +49,12 @@ class Learner:
     def offer(self, offered: Mapping[str, Candidate], stored: Learned | None = None) -> bool:
         """Keeps each estimate that the new map leaves valid. Returns whether anything changed."""
         old, latest = self._candidates, max(self.times.values(), default=None)
+        # What the model says of the arm in use, while that arm ran as before, is the probes' error.
+        error = (self._steady and _slowdown(old.get(self.best), offered.get(self.best))) or 1.0
         kept = (stored.estimates if stored else {}) | {
             arm: estimate
             for arm, estimate in self.measured.items()
-            if _unchanged(old.get(arm), offered.get(arm), current=self.times.get(arm, -1) == latest)
+            if _unchanged(old.get(arm), offered.get(arm), error, current=self.times.get(arm, -1) == latest)
         }
         if stored and self._stock_calls == 1 and STOCK in stored.estimates:
             kept[STOCK] = max(kept[STOCK], stored.estimates[STOCK])
@@ -58,6 +62,7 @@ class Learner:
         if changed := bool(stored) or self._candidates.keys() != old.keys() or kept != self.measured:
             self._stored_best = stored.best if stored else self._stored_best
             self._restart(kept)
+        self._steady = True
         self._refresh()
         return changed
 
@@ -71,6 +76,7 @@ class Learner:
             throughput = max(throughput, self.measured.get(STOCK, 0.0) if self._stock_calls == 1 else 0.0)
             self.controller.forget(STOCK)
         self.times[arm], before = now, self.controller.observe(arm, throughput)
+        self._steady &= not before
         self._refresh()
         return before
 
@@ -132,13 +138,18 @@ class Learner:
         return {arm: modelled[arm] * factors[arm] for arm in modelled}
 
 
-def _unchanged(old: Candidate | None, new: Candidate | None, current: bool) -> bool:
+def _slowdown(old: Candidate | None, new: Candidate | None) -> float | None:
+    """An arm's modelled time under a new map over that under the old, if its plan is the same."""
+    if old and new and old.seconds and new.seconds and new.plan == old.plan:
+        return new.seconds / old.seconds
+    return None
+
+
+def _unchanged(old: Candidate | None, new: Candidate | None, error: float, current: bool) -> bool:
     """Whether an arm's estimate holds under a new map. A `current` one was measured on the new network."""
-    if not (old and old.seconds):
-        return True
-    if not (new and new.seconds and new.plan == old.plan):
-        return False
-    return current or abs(log(new.seconds / old.seconds)) < log(TUNING.least_change_ratio)
+    if not (slowdown := _slowdown(old, new)):
+        return not (old and old.seconds)
+    return current or min(abs(log(slowdown)), abs(log(slowdown / error))) < log(TUNING.least_change_ratio)
 
 
 def _shortlist(offered: Mapping[str, Candidate]) -> dict[str, Candidate]:

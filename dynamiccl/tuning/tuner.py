@@ -104,10 +104,12 @@ class Tuner:
         if self._guard.vetoed and self._busy_seconds(False) >= self._busy_seconds(True):
             self._guard = StepGuard()  # nothing is left to veto, and the policy must be free to explore
         report, steps, guard = self._report, self._steps, self._guard
-        longest = max(TUNING.interval_seconds, report.round_seconds / TUNING.round_share)
+        busy_seconds = self._busy_seconds(guard.vetoed)
+        saved_seconds = max(0.0, self._busy_seconds(True) - busy_seconds)
+        speedup = 1 + saved_seconds / max(steps.recent_step_seconds[-1], busy_seconds, 1e-6)
+        longest = max(TUNING.interval_seconds, report.round_seconds / TUNING.round_share / speedup)
         settled_seconds = 0.0 if self._confirming else report.time - self._unsettled_time
         interval_seconds = min(longest, TUNING.interval_growth * settled_seconds)
-        busy_seconds = self._busy_seconds(guard.vetoed)
         timed_steps, untimed_steps = steps.split(interval_seconds * (not pause), busy_seconds)
         untimed_steps = max(untimed_steps, least_untimed_ratio * timed_steps)
         usual, self._usual = self._usual, {key: self._best(key, guard.vetoed)[0] for key in self.learners}

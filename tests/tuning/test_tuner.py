@@ -188,6 +188,28 @@ def test_a_new_map_keeps_what_it_did_not_change():
     assert job.tuner.learners[KEY].measured == {arm: before[arm] for arm in ("stock", "hier", "tree")}
 
 
+@pytest.mark.parametrize("really", [False, True])
+def test_a_map_that_reads_every_link_slower_is_believed_only_if_the_job_slowed(really):
+    job = Job({"stock": 0.9, "hier": 0.3})
+    job.run(30)
+    job.predicted = {"stock": 1.35, "hier": 0.45}
+    job.seconds = job.predicted if really else job.seconds
+    job.run(8)
+    job.tuner.offer(job)
+    assert ("stock" in job.tuner.learners[KEY].measured) != really
+
+
+def test_a_job_that_gains_more_holds_more_rounds():
+    def rounds(stock_seconds):
+        job = Job({"stock": stock_seconds, "hier": 0.1})
+        job.run(300, round_seconds=0.006)
+        before = len(job.heard(Measured))
+        job.run(300, round_seconds=0.006)
+        return len(job.heard(Measured)) - before
+
+    assert rounds(0.4) > 2 * rounds(0.12)
+
+
 @pytest.mark.parametrize("predicted", [None, 1.0])
 def test_a_job_that_starts_from_its_own_profile_keeps_a_modest_gain(predicted):
     seconds = {"stock": 0.0112, "tree/simple": 0.01, "ring/ll": 0.013}
