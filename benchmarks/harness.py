@@ -26,8 +26,14 @@ def racks(placement: Sequence[int], uplink: str | list[str] = "250 Mbit/s", **ne
     return {"network": {**layout, "host_rate": "4 Gbit/s", "uplink_rate": uplink, **network}}
 
 
-def even(hosts: int, rate: str | list[str] = "1 Gbit/s") -> dict:
-    return {"network": {"hosts": hosts, "host_rate": rate}}
+def sites(hosts: int, round_trip_ms: float, rate: str = "1 Gbit/s", **network: object) -> dict:
+    """Two sites, joined by a link with a drop-tail queue of 30 ms."""
+    far = {"cross_latency": f"{round_trip_ms / 2} ms", "queue": "30 ms"}
+    return racks([2 * host // hosts for host in range(hosts)], rate, **far | network)
+
+
+def even(hosts: int, rate: str | list[str] = "1 Gbit/s", **network: object) -> dict:
+    return {"network": {"hosts": hosts, "host_rate": rate, **network}}
 
 
 @contextmanager
@@ -68,11 +74,16 @@ def launch(
 
 
 def train(
-    where: Testbed | int, flags: str, tuned: str | None, on_line: Callable[[str], None] | None = None
+    where: Testbed | int,
+    flags: str,
+    tuned: str | None,
+    on_line: Callable[[str], None] | None = None,
+    script: str = "train.py",
+    prefix: Sequence[str] = (),
 ) -> dict:
     """`tuned` holds dynamiccl's flags, or is None for plain torch."""
     wrapper = [] if tuned is None else [*DYNAMICCL, "exec", *tuned.split()]
-    return launch(where, [*wrapper, sys.executable, HERE / "train.py", *flags.split()], on_line)
+    return launch(where, [*prefix, *wrapper, sys.executable, HERE / script, *flags.split()], on_line)
 
 
 def show(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -16,13 +16,13 @@ def batch(values, calls):
     world.Barrier()
     began = perf_counter()
     for _ in range(calls):
-        world.Allreduce(MPI.IN_PLACE, values)
+        world.Allreduce(MPI.IN_PLACE, values, MPI.MAX)
     return world.allreduce((perf_counter() - began) / calls, MPI.MAX)
 
 
 seconds = []
 for nbytes in map(int, sys.argv[1:]):
-    values = np.full(nbytes // 4, 0, np.float32)
+    values = np.random.default_rng(world.rank).integers(-(2**31), 2**31, nbytes // 4, np.int32)
     batch(values, 1)
     calls = max(1, round(SECONDS / BATCHES / batch(values, 2)))
     seconds.append(median(batch(values, calls) for _ in range(BATCHES)))

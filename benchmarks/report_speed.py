@@ -29,7 +29,11 @@ def events(round_seconds: float) -> Iterator[Event]:
     yield Started(0, "world", tuple(range(RANKS)), hosts, "simulated", "tune", "adaptive")
     racks = (0, 1) * (RANKS // 2)
     yield Probed(
-        0, "world", Topology(tuple(range(RANKS)), racks, hosts, (5e8,) * RANKS, (3e7, 3e7)), 0.5, 2**24
+        0,
+        "world",
+        Topology.of_racks(tuple(range(RANKS)), racks, hosts, (5e8,) * RANKS, (3e7, 3e7)),
+        0.5,
+        2**24,
     )
     for step in count(1):
         now, arm = step * round_seconds, ARMS[1 + step // 100 % 3]

@@ -8,7 +8,7 @@ from dynamiccl.network.discovery import discover
 from dynamiccl.network.scenario import load_scenario
 from dynamiccl.plans import STOCK, Planner
 from dynamiccl.plans.program import compile_program
-from dynamiccl.simulation.network import share_links
+from dynamiccl.simulation.network import SimulatedMeter
 
 NBYTES = 64 << 20
 
@@ -16,13 +16,8 @@ NBYTES = 64 << 20
 def measure(hosts, rack_count):
     placement = random.Random(0).sample([host % rack_count for host in range(hosts)], hosts)
     truth = load_scenario(racks(placement, "1 Gbit/s", ranks_per_host=1024 // hosts)).topology()
-    tests = []
-
-    def flows(pairs, precise):
-        tests.append(pairs)
-        return share_links(truth, pairs)
-
-    found = discover(truth.host_of_rank, truth.host_names, flows)
+    found = discover(truth.host_of_rank, truth.host_names, meter := SimulatedMeter(truth))
+    tests = meter.tests
     visited = len({frozenset(pair) for pairs in tests for pair in pairs}) / (hosts * (hosts - 1) / 2)
     began = time.perf_counter()
     planner = Planner(found)

@@ -18,8 +18,8 @@ VOCABULARY, CONTEXT = 251, 16
 KEPT = []
 
 
-def mlp(width):
-    layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(3)]
+def mlp(width, count):
+    layers = [nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(count)]
     return nn.Sequential(nn.Embedding(VOCABULARY, width), *layers, nn.Linear(width, VOCABULARY)), layers
 
 
@@ -37,12 +37,14 @@ def main():
     parser.add_argument("--width", type=int, default=236)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--bucket-mb", type=float)
+    parser.add_argument("--layers", type=int, default=3, help="of the MLP")
     parser.add_argument("--fsdp", action="store_true")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "FSDP2-wrapped module")  # of in-place changes, which we do not make
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     torch.manual_seed(0)
-    model, layers = {"mlp": mlp, "transformer": transformer}[args.model](args.width)
+    model, layers = mlp(args.width, args.layers) if args.model == "mlp" else transformer(args.width)
     nbytes = sum(parameter.nbytes for parameter in model.parameters())
     torch.optim.SGD(model.parameters(), 0.1)  # the first optimizer takes seconds to import what it needs
     # Ranks finish importing at different times, which is no part of the job.
@@ -57,7 +59,7 @@ def main():
         for module in *layers, model:
             fully_shard(module, mesh=mesh)
     else:
-        model = nn.parallel.DistributedDataParallel(model)
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=args.bucket_mb)
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     data, moments = torch.Generator().manual_seed(rank), [time.perf_counter()]
     for step in range(args.steps):

@@ -116,6 +116,8 @@ class Tuning:
     round_share: float = 0.003
     """Where rounds are dear, intervals lengthen until rounds take no more than this of the job's time on
     stock. So a job that gains more from its plans, and loses more to a stale one, is watched more closely."""
+    stall_share: float = 0.01
+    """If the round trip of a round is more of the timed calls than this, untimed calls run meanwhile."""
     interval_growth: float = 0.3
     """After anything new, an interval is this share of the time since, so measurements come soon."""
     timed_seconds: float = 0.02
@@ -140,6 +142,8 @@ class Tuning:
     # Probes
     test_seconds: float = 0.04
     """What one bandwidth test is expected to take, until a probe has been timed."""
+    test_round_trips: float = 9
+    """Or this many round trips, since TCP needs about six to fill a long link."""
     connect_seconds: float = 0.005
     """The same, for linking the hosts."""
     first_probe_share: float = 0.25
@@ -154,6 +158,8 @@ class Tuning:
     """A probe after a change may overdraw the budget, since a stale plan costs more than it does."""
     changed_probe_gap: float = 10
     """Or it waits until collectives have taken this many times its cost since the last."""
+    map_doubt_ratio: float = 1.5
+    """Calls this far from what the map predicts are beyond the model's own error, so the map is checked."""
     least_telling_nbytes: int = 256 << 10
     """A smaller message's time shows the CPU's load, and not the links'."""
     host_change_ratio: float = 1.6

@@ -219,7 +219,9 @@ class Agreement:
             self.member = RoundMember(self)
             self.member.start()
         except Exception as error:
-            excuses = self.member.excuses if self.member else Excuses(self.context, self.directory)
+            excuses = (
+                self.member.excuses if self.member else Excuses(self.context, self.directory, self.members)
+            )
             excuses.give(error, warn=self.members.rank == 0)
             self.context.fallback = self.context.fallback_for(error, announced=True)
             self.stay_on_stock()

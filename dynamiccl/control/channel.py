@@ -98,7 +98,7 @@ class Router:
                 connection = self._outgoing[name] = self._add(made)
             return connection
 
-    def accept(self, connection: socket.socket, name: str) -> None:
+    def accept(self, connection: socket.socket, name: str, number: int) -> None:
         self._add(connection)
 
     def send(self, inbox: int, message: Sendable) -> None:

@@ -10,6 +10,7 @@ from dynamiccl.control.channel import Sender
 from dynamiccl.control.clocks import Clocks
 from dynamiccl.control.messages import (
     Answer,
+    ClockReading,
     Disconnected,
     Fallback,
     Join,
@@ -26,6 +27,9 @@ from dynamiccl.transport.sockets import CLOSED
 
 if TYPE_CHECKING:
     from dynamiccl.control.member import Member
+
+
+LEAST_RETRY_SECONDS = 0.02
 
 
 class EndedError(Exception):
@@ -46,8 +50,7 @@ class Coordinator:
         self._settings: dict[str, Any] = {}
         self._departed: set[int] = set()
         self._number = 0
-        self._asked: dict[int, float] = {}
-        self._answers: dict[int, tuple[Any, float]] = {}
+        self._answers: dict[int, Any] = {}
         self._ended = False
 
     @property
@@ -55,30 +58,41 @@ class Coordinator:
         """The host name of each member that has joined."""
         return tuple(host for _, host in sorted(self._hosts.items()))
 
+    @property
+    def retry_seconds(self) -> float:
+        """A connection between members that takes longer than this has lost a packet."""
+        return LEAST_RETRY_SECONDS + 3 * max(self.clocks.round_trips)
+
     def ask(self, requests: Mapping[int, Sendable], seconds: float | None = None) -> dict[int, Any]:
         """Has these ranks serve their requests at the same time. Returns the answers that come in time."""
         with self.lock:
             self._changed.wait_for(lambda: self._ended or not self._missing())
             self._number, self._answers = self._number + 1, {}
             for rank in () if self._ended else sorted(requests, reverse=True):
-                self._asked[rank] = time.perf_counter()
                 self._send([rank], Request(self._number, requests[rank]))
             self._changed.wait_for(lambda: self._ended or len(self._answers) == len(requests), seconds)
             if self._ended:
                 raise EndedError
-            return {rank: value for rank, (value, _) in sorted(self._answers.items())}
+            return dict(sorted(self._answers.items()))
 
     def ask_all(self, request: Sendable) -> list[Any]:
         return list(self.ask(dict.fromkeys(range(self.members.size), request)).values())
 
     def read_clocks(self, ranks: Iterable[int]) -> None:
-        for rank in self.ask(dict.fromkeys(ranks, ReadClock())):
-            self.clocks.record(rank, self._asked[rank], *self._answers[rank])
+        """It does not wait. `clocks` has each reading before the answer to any later request has come."""
+        with self.lock:
+            for rank in () if self._ended else ranks:
+                self._send([rank], ReadClock(time.perf_counter()))
 
     def give_up(self, fallback: Fallback | None) -> None:
         """Stops every member for good. A fallback is announced, and spreads to the members' other groups."""
         with self.lock:
-            if not self._ended:
+            if fallback and self.members.by_hand and not self._ended:
+                # A member may just have died, and the script then builds the next group without it.
+                if not fallback.announced:
+                    self.context.warn(f"a group goes back to stock, because of {fallback.reason}")
+                self._end(Stop(None))
+            elif not self._ended:
                 self._end(Stop(fallback and self.context.announce(fallback)))
 
     def tick(self, overdue: bool) -> None:
@@ -102,8 +116,10 @@ class Coordinator:
             case Answer(failure=Lost() as lost):
                 self._lose(lost)
             case Answer(number=self._number):
-                self._answers[message.rank] = message.value, time.perf_counter()
+                self._answers[message.rank] = message.value
                 self._changed.notify_all()
+            case ClockReading():
+                self.clocks.record(message.rank, message.asked, message.reading, time.perf_counter())
             case Leave():
                 self._lose(Lost((message.rank,), CLOSED))
             case Disconnected():

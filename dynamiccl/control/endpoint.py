@@ -8,23 +8,30 @@ from dynamiccl.transport import sockets
 from dynamiccl.transport.executor import Executor
 from dynamiccl.transport.loop import Loop
 from dynamiccl.transport.mesh import Mesh
+from dynamiccl.transport.tester import Tester
 from dynamiccl.transport.threads import Pool
 
 
 class Endpoint:
-    """This process on one network interface."""
+    """This process on one set of network interfaces. Control messages use the first."""
 
-    def __init__(self, loop: Loop, executor: Executor, interface: str, world_size: int) -> None:
+    def __init__(self, loop: Loop, executor: Executor, interfaces: tuple[str, ...], world_size: int) -> None:
         self.name = sockets.random_name()
-        self.listener = sockets.Listener(loop, interface, world_size)
+        self.listener = sockets.Listener(loop, interfaces, world_size)
         self.router = Router(loop, self.name)
         self.mesh = Mesh(self.name, self.listener, executor.traffic)
-        self.listener.handlers = {sockets.CONTROL: self.router.accept, sockets.LINK: self.mesh.accept}
+        self.tester = Tester(self.name)
+        self.listener.handlers = {
+            sockets.CONTROL: self.router.accept,
+            sockets.LINK: self.mesh.accept,
+            sockets.TEST: self.tester.accept,
+        }
 
     def close(self) -> None:
         self.listener.close()
         self.router.close()
         self.mesh.close()
+        self.tester.close()
 
     def abandon(self) -> None:
         links = [link.connection for link in self.mesh.links.values()]
@@ -35,7 +42,7 @@ class Endpoint:
 class Transport:
     def __init__(self, pool: Pool, on_error: Callable[[BaseException], None], world_size: int) -> None:
         self._world_size = world_size
-        self._endpoints: dict[str, Endpoint] = {}
+        self._endpoints: dict[tuple[str, ...], Endpoint] = {}
         with ExitStack() as undo:
             self.loop = Loop(on_error)
             undo.callback(self.loop.close)
@@ -45,10 +52,10 @@ class Transport:
             undo.pop_all()
         pool.submit(self.loop.run)
 
-    def endpoint(self, interface: str) -> Endpoint:
-        if interface not in self._endpoints:
-            self._endpoints[interface] = Endpoint(self.loop, self.executor, interface, self._world_size)
-        return self._endpoints[interface]
+    def endpoint(self, interfaces: tuple[str, ...]) -> Endpoint:
+        if interfaces not in self._endpoints:
+            self._endpoints[interfaces] = Endpoint(self.loop, self.executor, interfaces, self._world_size)
+        return self._endpoints[interfaces]
 
     def close(self) -> None:
         self.executor.close()

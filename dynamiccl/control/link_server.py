@@ -1,21 +1,19 @@
 """A member's part in linking and probing: the requests, and what serves them."""
 
 import os
-import queue
 import socket
 import threading
-from typing import Any, cast
+from contextlib import ExitStack
+from itertools import product
+from typing import Any
 
 from dynamiccl.control.clocks import machine
 from dynamiccl.control.member import Member
 from dynamiccl.control.messages import Sendable
 from dynamiccl.transport import sockets
-from dynamiccl.transport.bandwidth import LinkTest, Readings, bandwidth_test
-from dynamiccl.transport.executor import Task
-from dynamiccl.transport.links import Link, LinkError, SocketLink, Stream, blame
-from dynamiccl.transport.tcp import fit_window, latency_seconds
-
-PROBE_TAG = 0
+from dynamiccl.transport.bandwidth import FlowTest, run_tests
+from dynamiccl.transport.links import SLOTS, Link, slot_channel
+from dynamiccl.transport.tester import latencies
 
 
 class Identify(Sendable):
@@ -28,25 +26,46 @@ class Peer(Sendable):
     """Its process's name in the mesh."""
     host: str
     """Ranks with the same one try to share memory. Should that fail, they use TCP."""
+    interfaces: int
 
 
 class Listen(Sendable):
-    """A request for the address at which these peers can link to the member."""
+    """A request to open the member's ports. The answer is the entry by which peers call it."""
 
     peers: tuple[Peer, ...]
+    """Those that may, and itself."""
+    local: bool
+    """Also to share memory with those on its host."""
 
 
 class Connect(Sendable):
     """The answer is the largest chunk that the new links carry."""
 
-    addresses: tuple[dict, ...]
+    peers: tuple[tuple[dict, int], ...]
+    """The entry of each that the member calls, and how many links they need."""
+    retry_seconds: float
+
+
+class ClosePorts(Sendable):
+    pass
+
+
+class MeasureLatency(Sendable):
+    entries: tuple[dict, ...]
+    retry_seconds: float
+
+
+class PrepareTest(Sendable):
+    """A request to connect for a bandwidth test. See `Tester.connect`."""
+
+    peers: tuple[tuple[dict, tuple[int, ...], bool], ...]
+    window_nbytes: int | None
+    retry_seconds: float
 
 
 class MeasureBandwidth(Sendable):
-    """The answer has readings and a latency for each peer."""
+    """The answer is each peer's readings, and whether the member's core was the limit."""
 
-    peers: tuple[tuple[int, float], ...]
-    """Each with a rate that its link is not expected to exceed."""
     seconds: float
 
 
@@ -55,38 +74,50 @@ class LinkServer:
         self._shared_memory = shared_memory
         self._member: Member | None = None
         self._names: dict[int, str] = {}
-        self._test: Task | None = None
-        self._lock, self._interrupted = threading.Lock(), False
+        self._flows: list[FlowTest] = []
+        self._closer = ExitStack()
+        """Of the test that is prepared."""
+        self._serving = threading.Lock()
+        self._interrupted = False
 
     @property
-    def links(self) -> dict[int, Link]:
+    def links(self) -> dict[int, list[Link]]:
         """By the peer's rank."""
-        links = self._member.endpoint.mesh.links if self._member else {}
-        return {peer: links[name] for peer, name in self._names.items() if name in links}
+        if not (member := self._member):
+            return {}
+        return {
+            peer: links
+            for peer, name in self._names.items()
+            if (links := member.endpoint.mesh.links_to(name))
+        }
 
     def serve(self, member: Member, request: Sendable) -> Any:
         self._member = member
         try:
-            return self._answer(member, request)
+            with self._serving:
+                return self._answer(member, request)
         finally:
             if self._interrupted:
                 member.endpoint.mesh.release(self)
+                self._closer.close()
 
     def interrupt(self) -> None:
-        with self._lock:
-            self._interrupted = True
-            if self._member and self._test:
-                self._member.transport.executor.cancel(self._test, InterruptedError("the round has ended"))
-        if self._member:
-            self._member.endpoint.mesh.release(self)
+        self._interrupted = True
+        if member := self._member:
+            member.endpoint.mesh.release(self)
+        if not self._serving.locked():
+            self._closer.close()
 
     def close(self) -> None:
         self.interrupt()
-        for link in self.links.values():
-            link.early.pop(self._member.channel if self._member else 0, None)
+        channels = [slot_channel(self._member.channel, slot) for slot in range(SLOTS)] if self._member else []
+        for links in self.links.values():
+            for link, channel in product(links, channels):
+                link.early.pop(channel, None)
         self._member = None
 
     def _answer(self, member: Member, request: Sendable) -> Any:
+        mesh = member.endpoint.mesh
         match request:
             case Identify():
                 return self._identify(member)
@@ -95,39 +126,32 @@ class LinkServer:
                 own = peers.pop(member.members.rank)
                 self._names |= {rank: peer.name for rank, peer in peers.items()}
                 local = [peer.name for peer in peers.values() if peer.host == own.host]
-                return member.endpoint.mesh.listen(self, [peer.name for peer in peers.values()], local)
+                return mesh.listen(
+                    self, [*self._names.values()], local * request.local, len(local) < len(peers)
+                )
             case Connect():
-                return member.endpoint.mesh.connect(request.addresses)
+                return mesh.connect(request.peers, request.retry_seconds)
+            case ClosePorts():
+                return mesh.release(self)
+            case MeasureLatency():
+                return latencies(request.entries, request.retry_seconds)
+            case PrepareTest():
+                arguments = request.peers, request.window_nbytes, request.retry_seconds
+                self._flows = member.endpoint.tester.connect(
+                    *arguments, lambda: self._interrupted, self._closer
+                )
+                return None
             case MeasureBandwidth():
-                return self._measure(member, request)
+                with self._closer:
+                    core_limited = run_tests(self._flows, request.seconds, lambda: self._interrupted)
+                return [flow.readings for flow in self._flows], core_limited
         raise TypeError(f"an unknown request: {request}")
 
     def _identify(self, member: Member) -> Peer:
         name = host = member.endpoint.name
         if self._shared_memory:
             if not (kernel := machine("net")):
-                with sockets.listen(member.members.interface) as listener:
+                with sockets.listen(member.members.interfaces[0]) as listener:
                     kernel = listener.getsockname()[0]
             host = f"{kernel} {socket.gethostname()} {os.getuid()}"
-        return Peer(member.members.rank, name, host)
-
-    def _measure(self, member: Member, request: MeasureBandwidth) -> list[tuple[Readings, float]]:
-        links, executor = self.links, member.transport.executor
-        tests = [
-            LinkTest(cast(SocketLink, links[peer]), Stream(member.channel, PROBE_TAG, 1), request.seconds)
-            for peer, _ in request.peers
-        ]
-        for test, (_, rate) in zip(tests, request.peers, strict=True):
-            fit_window(test.link.connection, rate)
-        ended: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        with self._lock:
-            if self._interrupted:
-                raise InterruptedError("the round has ended")
-            task = self._test = Task(member.channel, bandwidth_test(tests), ended.put)
-            drives = executor.submit(task, can_drive=True)
-        if drives:
-            executor.drive(task)
-        error, self._test = ended.get(), None
-        if error:
-            raise blame(error, links) if isinstance(error, LinkError) else error
-        return [(test.readings, latency_seconds(test.link.connection)) for test in tests]
+        return Peer(member.members.rank, name, host, len(member.members.interfaces))

@@ -16,6 +16,7 @@ from dynamiccl.control.context import Context
 from dynamiccl.control.coordinator import Coordinator
 from dynamiccl.control.messages import (
     Answer,
+    ClockReading,
     Disconnected,
     Join,
     Joined,
@@ -56,9 +57,9 @@ class Member:
         self.context, self.members, self._server = context, members, server
         self.lock = lock or threading.RLock()
         self.transport = context.acquire(self)
-        self.endpoint = self.transport.endpoint(members.interface)
+        self.endpoint = self.transport.endpoint(members.interfaces)
         self.rendezvous = Rendezvous(members, directory, self.endpoint)
-        self.excuses = Excuses(context, directory)
+        self.excuses = Excuses(context, directory, members)
         self.channel = 0
         self.coordinator: Coordinator | None = None
         """On the first rank."""
@@ -115,8 +116,8 @@ class Member:
                 self._joined = True
                 if not self.coordinator:
                     self.rendezvous.end()
-            case Request(body=ReadClock()):
-                self.send(Answer(self.members.rank, message.number, time.perf_counter()))
+            case ReadClock():
+                self.send(ClockReading(self.members.rank, message.asked, time.perf_counter()))
             case Request():
                 self.context.pool.submit(partial(self._serve, message), urgent=True)
             case Stop():
@@ -157,9 +158,11 @@ class Member:
         with self.lock:
             if self._joined or self._closed or self.stopped:
                 return
-            self._leave_channel()
+            if self.endpoint.router.inboxes.setdefault(-channel, self) is not self:
+                raise OSError("two of the group's ranks are in one process")
+            if channel != self.channel:
+                self._leave_channel()
             self._to_coordinator, self.channel = coordinator, channel
-            self.endpoint.router.inboxes[-channel] = self
             self.transport.executor.traffic.channels.add(channel)
             settings = {"version": __version__, **self.members.settings}
             self.send(Join(self.members.rank, settings, socket.gethostname()))

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any, dataclass_transform
 
-from dynamiccl.network.topology import Topology
+from dynamiccl.network.topology import Machine, Topology, Uplink
 
-_KINDS: dict[str, type] = {Topology.__name__: Topology}
+_KINDS: dict[str, type] = {kind.__name__: kind for kind in (Topology, Uplink, Machine)}
 
 
 @dataclass_transform()
@@ -29,7 +29,7 @@ def decode(line: bytes) -> tuple[int, Sendable]:
 def _tagged(value: Any) -> dict[str, Any]:
     if _KINDS.get(name := type(value).__name__) is not type(value):
         raise TypeError(f"a control message cannot hold a {name}")
-    return {"": name, **vars(value)}
+    return {"": name, **{field: getattr(value, field) for field in vars(type(value))["__dataclass_fields__"]}}
 
 
 def _untagged(fields: dict[str, Any]) -> Any:
@@ -88,7 +88,15 @@ class Answer(Sendable):
 
 
 class ReadClock(Sendable):
-    """A request for the member's `perf_counter`."""
+    asked: float
+
+
+class ClockReading(Sendable):
+    """The member's `perf_counter`, in answer to the coordinator's."""
+
+    rank: int
+    asked: float
+    reading: float
 
 
 class Stop(Sendable):

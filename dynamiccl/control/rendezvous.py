@@ -29,9 +29,11 @@ class Members:
     backend: str
     name: str
     """torch's name for the group."""
-    interface: str
+    interfaces: tuple[str, ...]
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What all members must have in common."""
+    by_hand: bool = False
+    """The script built the group itself, so it has no name and `ranks` are only its own."""
 
     @property
     def size(self) -> int:
@@ -51,8 +53,15 @@ class Store(Protocol):
 class Directory:
     """JSON values in the job's store. With no store, every use raises an OSError that says `problem`."""
 
-    def __init__(self, store: Store | None, problem: str = "the job has ended") -> None:
-        self._store, self._problem = store, problem
+    def __init__(
+        self,
+        store: Store | None,
+        problem: str = "the job has ended",
+        connect: Callable[[], tuple[Store, Store]] | None = None,
+    ) -> None:
+        """`connect` makes the store on first use, and the one that it shares with the job's other groups."""
+        self._stores = None if store is None else (store, store)
+        self._problem, self._connect, self._lock = problem, connect, threading.Lock()
 
     def set(self, key: str, value: Any) -> None:
         self._client.set(f"dynamiccl/{key}", json.dumps(value))
@@ -64,21 +73,33 @@ class Directory:
         return json.loads(value or "null")
 
     def replace(self, key: str, old: Any, new: Any) -> Any:
-        """Sets the key if it holds `old`, or is absent and `old` is None. Returns what it then holds."""
+        """Sets the key if it holds `old`, or is absent and `old` is None. Returns what it then holds.
+
+        Every group of the job sees the same key.
+        """
         expected = "" if old is None else json.dumps(old)
-        return json.loads(self._client.compare_set(f"dynamiccl/{key}", expected, json.dumps(new)) or "null")
+        return json.loads(
+            self._clients()[1].compare_set(f"dynamiccl/{key}", expected, json.dumps(new)) or "null"
+        )
 
     def delete(self, key: str) -> None:
         self._client.delete_key(f"dynamiccl/{key}")
 
     def close(self) -> None:
-        self._store = None
+        self._stores = self._connect = None
 
     @property
     def _client(self) -> Store:
-        if (store := self._store) is None:
+        return self._clients()[0]
+
+    def _clients(self) -> tuple[Store, Store]:
+        with self._lock:
+            if connect := self._connect:
+                made = connect()
+                self._stores, self._connect = None if self._connect is None else made, None
+        if not (stores := self._stores):
             raise OSError(self._problem)
-        return store
+        return stores
 
 
 class Rendezvous:
@@ -138,8 +159,8 @@ class Rendezvous:
 class Excuses:
     """Sees that the user is told once why the ranks could not all join."""
 
-    def __init__(self, context: Context, directory: Directory) -> None:
-        self._context, self._directory = context, directory
+    def __init__(self, context: Context, directory: Directory, members: Members) -> None:
+        self._context, self._directory, self._rank = context, directory, members.ranks[members.rank]
         self.told = False
 
     def tell(self, reason: str, once: str | None = None) -> None:
@@ -152,7 +173,7 @@ class Excuses:
         if warn:
             self.tell(f"of {reason}", once="running on stock")
         with ignored(OSError, RuntimeError):
-            self._directory.set(f"excuse/{self._context.rank}", [reason, warn])
+            self._directory.set(f"excuse/{self._rank}", [reason, warn])
 
     def explain_member(self, rank: int) -> None:
         self.told, excuse = True, None

@@ -120,6 +120,8 @@ class RoundCoordinator(Coordinator):
                 return self.give_up(max(fallbacks, key=lambda fallback: fallback.announced))
             if (batch := self._member.batch) is None:
                 raise EndedError
+            own = reports[0].clock
+            self.read_clocks(each.rank for each in reports[1:] if not own or each.clock != own)
             overran = self._fence() if self._agreement.overruns or not self._committed else 0
             decision = self._decider.decide(batch, reports, paused=batch.paused and not overran)
             arms = tuple((*key, arm, decision.best[key]) for key, arm in decision.arms.items())

@@ -1,254 +1,183 @@
-"""Works out racks and link rates by measuring flows between hosts, without visiting every pair."""
+"""Works out the tree of links by measuring between hosts, without visiting every pair.
 
-import random
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
-from statistics import median, median_high, median_low
-from typing import NamedTuple
+Latency is cheap to measure and exact, so it goes first, and splits the hosts into sites. Within a site,
+bandwidth tests find the links that are shared. Last, all that was measured gives each link its figures.
+"""
 
-from dynamiccl.network.topology import Topology
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import combinations, pairwise
 
-Pair = tuple[int, int]
+import numpy as np
 
+from dynamiccl.network import cuts
+from dynamiccl.network.flows import Flow, Measure, Meter, Pair, Readings, Test
+from dynamiccl.network.topology import Topology, Uplink
+from dynamiccl.network.voting import Vote
 
-class Flow(NamedTuple):
-    """Bytes per second each way between a pair of hosts, while both ways were busy."""
-
-    there: float
-    back: float
-    latency: float
-
-    @property
-    def rate(self) -> float:
-        return min(self.there, self.back)
-
-
-Measure = Callable[[list[Pair], bool], list[Flow]]
-"""Runs a flow between each pair of hosts, all at once. The flag asks for precision more than speed."""
-
-OPENING_TESTS = 7
-MOST_TESTS = 160
 MOST_FLOWS = 4
-UPLINK_ATTEMPTS = 3
-CLEAR_GAP, LEAST_GAP, SLIGHT_GAP = 3.0, 1.6, 1.08
-STRAY_GAP = 2.5
-WIDE_SPREAD, NEAR_TOP = 1.8, 0.85
+"""Between two racks or sites in one test."""
+MOST_NEIGHBOURS = 8
+"""With how many others a site is measured at a time."""
+# Sites are this many times farther apart than the hosts in them. Below the floor, latency is the hosts' own.
+SITE_RATIO, LATENCY_FLOOR = 2.5, 100e-6
+LATENCY_SWEEPS = 30
+UNEVEN_RATIO = 1.4
+
+Hosts = list[int]
 
 
 def expected_tests(hosts: int) -> int:
-    return 0 if hosts < 2 else min(hosts, OPENING_TESTS + hosts // 8)
+    return min(hosts - 1 + hosts % 2, cuts.MOST_ENDS + hosts // 8) * (hosts > 1)
 
 
-def discover(host_of_rank: Sequence[int], host_names: Sequence[str], measure: Measure) -> Topology:
-    hosts = len(host_names)
+def discover(host_of_rank: Sequence[int], host_names: Sequence[str], meter: Meter) -> Topology:
+    hosts, survey = len(host_names), _Survey(meter)
+    switches = sorted(map(sorted, survey.switches(list(range(hosts)))), key=len)
+    tops, heights = list(range(hosts)), dict[int, int]()
+    for number, under in enumerate(switches):  # the racks are numbered first, in the order of their hosts
+        heights[number] = 1 + max(heights.get(tops[host] - hosts, 0) for host in under)
+        for host in under:
+            tops[host] = hosts + number
+    switches = [switches[n] for n in sorted(heights, key=lambda n: (heights[n], switches[n]))]
+    tops, parents = list(range(hosts)), {}
+    for node, under in enumerate([*switches, list(range(hosts))], hosts):
+        for host in under:
+            parents[tops[host]], tops[host] = node, node
+    # With one host no link is in use, so any rate will do.
+    links = tuple(Uplink(parents[node], 1e12, 1e12) for node in range(len(parents)))
+    topology = Topology(tuple(host_of_rank), tuple(host_names), links)
     if hosts == 1:
-        # No link is in use, so any rate will do.
-        return Topology(tuple(host_of_rank), (0,), tuple(host_names), (1e12,), (1e12,), 0.0, 0.0)
-    survey = _Survey(list(range(hosts)), measure)
-    racks = sorted(sorted(rack) for rack in survey.find_racks())
-    rack_of = {host: number for number, rack in enumerate(racks) for host in rack}
-    inside = {pair: flow for pair, flow in survey.flows.items() if rack_of[pair[0]] == rack_of[pair[1]]}
-    across = [flow for pair, flow in survey.flows.items() if pair not in inside]
-    sent, received = [0.0] * hosts, [0.0] * hosts
-    for (a, b), flow in inside.items():
-        for source, sink, rate in (a, b, flow.there), (b, a, flow.back):
-            sent[source], received[sink] = max(sent[source], rate), max(received[sink], rate)
-    host_rates = list(map(min, sent, received))
-    uplink_rates = survey.uplink_rates(racks) if len(racks) > 1 else [survey.fastest]
-    # A host alone in its rack has one link as far as flows can tell, and the uplink stands for it.
-    rates = tuple(host_rates[host] or max(survey.fastest, *uplink_rates) for host in range(hosts))
-    latency = median(flow.latency for flow in inside.values() or across)
-    return Topology(
-        tuple(host_of_rank),
-        tuple(rack_of[host] for host in range(hosts)),
-        tuple(host_names),
-        rates,
-        tuple(uplink_rates),
-        latency,
-        median(flow.latency for flow in across) if across else latency,
-    )
+        return topology
+    topology = _with_latencies(topology, survey.latencies)
+    both_ways, parts = len(survey.tests), [topology.hosts_under[node] for node in topology.children[-1]]
+    if topology.longest_latency < SITE_RATIO * LATENCY_FLOOR:
+        survey.each_way(parts)
+    return _with_rates(topology, survey.tests, slice(both_ways * (both_ways < len(survey.tests)), None))
 
 
 class _Survey:
-    """Each test pairs off as many hosts as it can. That is quick, and it shows a shared uplink that is
-    no slower than a host's link, which a pair alone would not."""
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self.tests: list[Test] = []
+        self.latencies: dict[Pair, float] = {}
 
-    def __init__(self, hosts: list[int], measure: Measure) -> None:
-        self.hosts, self.measure = hosts, measure
-        self.flows: dict[Pair, Flow] = {}
-        self.fastest = 0.0
-        self.rng = random.Random(0)
+    def switches(self, hosts: Hosts) -> list[Hosts]:
+        """The hosts under each switch among these, but their top one."""
+        sites = self._sites(hosts)
+        if len(sites) == 1:
+            return self._shared([[host] for host in hosts])
+        found = [switch for site in sites if site[1:] for switch in (site, *self.switches(site))]
+        # A test of a long link takes many round trips, so one fills every site's uplink.
+        apart = combinations(range(len(sites)), 2)
+        self._between(sites)(
+            [(a, b) for a, b in apart if min(b - a, len(sites) + a - b) <= MOST_NEIGHBOURS / 2]
+        )
+        return found
 
-    def find_racks(self) -> list[list[int]]:
-        order = self.rng.sample(self.hosts, len(self.hosts))
-        opening = [pairs for pairs, _ in zip(_round_robin(order), range(OPENING_TESTS), strict=False)]
-        for pairs in opening:
-            self._test(pairs)
-        for pairs in opening:  # a rate that is low, but not very, may have been a busy CPU
-            if any(
-                1 / CLEAR_GAP < self.flows[_ordered(pair)].rate / self.fastest < 1 / LEAST_GAP
-                for pair in pairs
-            ):
-                self._test(pairs)
-        racks, votes = self._cluster()
-        for _ in range(MOST_TESTS):
-            if not (pairs := self._untested(racks, votes)):
-                break
-            self._test(pairs)
-            racks, votes = self._cluster()
-        if len(racks) > 1:
-            racks = {part[0]: part for rack in racks.values() for part in self._parts(rack)}
-        return self._with_strays_home(racks)
+    def each_way(self, parts: list[Hosts]) -> None:
+        """In a test of both ways at once, one direction holds back the other."""
+        pairs = [(a, a + 1) for a in range(0, len(parts) - 1, 2)]
+        for directed in pairs, [(b, a) for a, b in pairs]:
+            self._between(parts, one_way=True)(directed)
 
-    def _parts(self, rack: list[int]) -> list[list[int]]:
-        """Beside one very slow uplink, several racks look like one. A survey of them alone tells."""
-        members = set(rack)
-        if not _threshold([flow.rate for pair, flow in self.flows.items() if members.issuperset(pair)]):
-            return [rack]
-        survey = _Survey(rack, self.measure)
-        parts = survey.find_racks()
-        for pair, flow in survey.flows.items():
-            self._keep(pair, flow)
-        return parts
+    def _sites(self, hosts: Hosts) -> list[Hosts]:
+        """Splits at the highest wide gap in latency, once any two parts are known to be that far apart."""
+        members = set(hosts)
+        while True:
+            known = {pair: each for pair, each in self.latencies.items() if members.issuperset(pair)}
+            ordered = sorted({max(each, LATENCY_FLOOR) for each in known.values()}, reverse=True)
+            far = next((high for high, low in pairwise(ordered) if high >= SITE_RATIO * low), np.inf)
+            site_of = {host: [host] for host in hosts}
+            for (a, b), latency in known.items():
+                if latency < far and site_of[a] is not site_of[b]:
+                    small, large = sorted((site_of[a], site_of[b]), key=len)
+                    large += small
+                    site_of |= dict.fromkeys(small, large)
+            firsts = sorted({site[0] for site in site_of.values()})
+            seen = {frozenset(site_of[end][0] for end in pair) for pair in known}
+            pairs: list[Pair] = []
+            for gap in range(1, len(firsts)):
+                pairs += [
+                    pair for pair in zip(firsts, firsts[gap:], strict=False) if frozenset(pair) not in seen
+                ]
+                if len(pairs) >= len(firsts) * MOST_NEIGHBOURS / 2:
+                    break
+            if not pairs:
+                return [sorted(site_of[host]) for host in firsts]
+            self.latencies |= zip(pairs, self._meter.latencies(pairs), strict=True)
 
-    def uplink_rates(self, racks: list[list[int]]) -> list[float]:
-        rates = [0.0] * len(racks)
-        doubtful = list(range(len(racks) if len(racks) > 2 else 1))
-        for _ in range(UPLINK_ATTEMPTS):
-            for centres in _apart(doubtful, len(racks)):
-                rates = list(map(max, rates, self._carried(racks, centres)))
-            # Noise only lowers a rate, and one that is a little low would unbalance the plans.
-            usual = median_high(rates)
-            doubtful = [
-                rack for rack, rate in enumerate(rates) if usual / LEAST_GAP < rate < usual / SLIGHT_GAP
+    def _shared(self, parts: list[Hosts]) -> list[Hosts]:
+        """Which of these hosts or racks are behind one link."""
+
+        def hosts_of(numbers: cuts.Side | list[int]) -> Hosts:
+            return [host for number in numbers for host in parts[number]]
+
+        if len(parts) <= cuts.MOST_ENDS:
+            return (
+                list(map(hosts_of, cuts.find_switches(len(parts), self._between(parts)))) if parts[1:] else []
+            )
+        groups = (vote := Vote(len(parts), self._between(parts))).groups()
+        if len(groups) in (1, len(parts)):
+            return []
+        found = [hosts_of(group) for group in groups if group[1:]]
+        # Beside one very slow uplink, several racks look like one. A survey of them alone tells.
+        for group in filter(vote.is_uneven, groups):
+            found += self._shared([parts[number] for number in group])
+        return found + self._shared(list(map(hosts_of, groups)))
+
+    def _between(self, parts: list[Hosts], one_way: bool = False) -> Measure:
+        """Several hosts of each part send at once, since its uplink may be faster than one host's link."""
+
+        def measure(pairs: list[Pair]) -> list[Flow]:
+            bundles = [
+                [
+                    (parts[a][(b + flow) % len(parts[a])], parts[b][(a + flow) % len(parts[b])])
+                    for flow in range(min(max(len(parts[a]), len(parts[b])), MOST_FLOWS))
+                ]
+                for a, b in pairs
             ]
-        return rates
+            ends = [pair for bundle in bundles for pair in bundle]
+            samples = self._meter.flows(ends, one_way)
+            self.tests += [(ends, sample) for sample in samples]
+            flows = iter(max(samples, key=lambda sample: sum(flow.rate for flow in sample)))
+            sums = [map(sum, zip(*(next(flows) for _ in bundle), strict=True)) for bundle in bundles]
+            return [Flow(there, back, bool(limited)) for there, back, limited in sums]
 
-    def _carried(self, racks: list[list[int]], centres: list[int]) -> list[float]:
-        """Each centre talks to both its neighbours at once, so that its own uplink is what limits it."""
-        ends = []
-        for centre in centres:
-            for number, other in enumerate(sorted({(centre + 1) % len(racks), (centre - 1) % len(racks)})):
-                for flow in range(min(len(racks[centre]), len(racks[other]), MOST_FLOWS)):
-                    ends.append(
-                        (
-                            centre,
-                            other,
-                            (racks[centre][(number + flow) % len(racks[centre])], racks[other][flow]),
-                        )
-                    )
-        sent, received = [0.0] * len(racks), [0.0] * len(racks)
-        for (centre, other, _), (there, back, _) in zip(
-            ends, self.measure([end[2] for end in ends], True), strict=True
-        ):
-            for rack, out, home in (centre, there, back), (other, back, there):
-                sent[rack] += out
-                received[rack] += home
-        return list(map(min, sent, received))
-
-    def _test(self, pairs: list[Pair]) -> None:
-        pairs = list(map(_ordered, pairs))
-        for pair, flow in zip(pairs, self.measure(pairs, False), strict=True):
-            self._keep(pair, flow)
-
-    def _keep(self, pair: Pair, flow: Flow) -> None:
-        self.flows[pair] = Flow(*map(max, flow, self.flows.get(pair, flow)))
-        self.fastest = max(self.fastest, flow.rate)
-
-    def _cluster(self) -> tuple[dict[int, list[int]], dict[int, dict[int, int]]]:
-        """Racks, and between each two that were tested, the fast flows less the slow ones."""
-        threshold = _threshold([flow.rate for flow in self.flows.values()])
-        votes: dict[int, dict[int, int]] = {host: {} for host in self.hosts}
-        slow: dict[int, set[int]] = defaultdict(set)
-        fast = []
-        for (a, b), flow in self.flows.items():
-            votes[a][b] = votes[b][a] = 1 if flow.rate >= threshold else -1
-            if flow.rate >= threshold:
-                fast.append((a, b))
-            else:
-                slow[a].add(b)
-                slow[b].add(a)
-        racks = {host: [host] for host in self.hosts}
-        rack_of = {host: host for host in self.hosts}
-        # Hosts that are slow to the same others go first: a lone flow over an uplink can be fast too.
-        for pair in sorted(fast, key=lambda pair: -len(slow[pair[0]] & slow[pair[1]])):
-            small, large = sorted((rack_of[host] for host in pair), key=lambda rack: len(racks[rack]))
-            if small == large or votes[small][large] <= 0:
-                continue
-            for other, count in votes.pop(small).items():
-                del votes[other][small]
-                if other != large:
-                    votes[large][other] = votes[other][large] = votes[large].get(other, 0) + count
-            for host in racks[small]:
-                rack_of[host] = large
-            racks[large] += racks.pop(small)
-        return racks, votes
-
-    def _untested(self, racks: dict[int, list[int]], votes: dict[int, dict[int, int]]) -> list[Pair]:
-        """Flows between racks that might yet be one, each rack in at most one such test."""
-        pairs: list[Pair] = []
-        waiting = sorted(racks, key=lambda rack: len(racks[rack]))
-        while waiting:
-            rack = waiting.pop()
-            other = next((other for other in waiting if other not in votes[rack]), None)
-            if other is not None:
-                waiting.remove(other)
-                flows = min(len(racks[other]), MOST_FLOWS)
-                pairs += zip(self.rng.sample(racks[rack], flows), racks[other], strict=False)
-        return pairs
-
-    def _with_strays_home(self, racks: dict[int, list[int]]) -> list[list[int]]:
-        """A slow host looks like a rack of its own. It joins the rack to which it is clearly fastest."""
-        rack_of = {host: rack for rack, members in racks.items() for host in members}
-        flows_of: dict[int, list[tuple[float, int]]] = defaultdict(list)
-        for (a, b), flow in self.flows.items():
-            flows_of[a].append((flow.rate, b))
-            flows_of[b].append((flow.rate, a))
-        for host in self.hosts:
-            if len(racks[rack_of[host]]) > 1:
-                continue
-            rate, nearest = max(flows_of[host])
-            home = rack_of[nearest]
-            elsewhere = max((rate for rate, other in flows_of[host] if rack_of[other] != home), default=0.0)
-            if rate >= STRAY_GAP * elsewhere:
-                racks[home] += racks.pop(rack_of[host])
-                rack_of[host] = home
-        return list(racks.values())
+        return measure
 
 
-def _apart(racks: list[int], count: int) -> list[list[int]]:
-    """Batches of these racks, in each of which no two share a neighbour."""
-    batches: list[list[int]] = []
-    for rack in racks:
-        fits = (batch for batch in batches if rack - batch[-1] >= 3 and batch[0] + count - rack >= 3)
-        if batch := next(fits, None):
-            batch.append(rack)
-        else:
-            batches.append([rack])
-    return batches
+def _with_rates(topology: Topology, tests: list[Test], telling: slice) -> Topology:
+    """A link's rate is the most that it carried. Only the `telling` tests can set its two ways apart."""
+    readings, links = Readings(tests), list(topology.uplinks)
+    for level in map(np.array, topology.levels):
+        loads, proven = readings.loads(level), readings.loads(level, ~readings.limited).max(axis=(0, 2))
+        for node in np.unique(level).tolist():
+            (up, down), ways = loads[:, node].max(axis=1).tolist(), loads[:, node, telling].max(axis=1)
+            if links[node].parent != topology.root or ways.max() <= UNEVEN_RATIO * ways.min():
+                up = down = max(up, down)
+            at_least = bool(proven[node] * cuts.FULL_RATIO < max(up, down))
+            links[node] = replace(links[node], up=up, down=down, at_least=at_least)
+    # What a busy core made of a link says nothing against it.
+    fastest = max(link.rate for link in links[: topology.hosts])
+    for host, link in enumerate(links[: topology.hosts]):
+        if link.at_least:
+            links[host] = replace(link, up=max(link.up, fastest), down=max(link.down, fastest))
+    return replace(topology, uplinks=tuple(links))
 
 
-def _threshold(rates: list[float]) -> float:
-    """The least rate that counts as within a rack: above the highest clear gap, or else the widest gap.
-
-    Wide uplinks that many flows share give rates of every size, and then only those near the top count.
-    """
-    gaps = [(high / low, high) for high, low in pairwise(sorted(rates, reverse=True))]
-    ratio, high = next((gap for gap in gaps if gap[0] >= CLEAR_GAP), max(gaps, default=(1.0, 0.0)))
-    if ratio >= LEAST_GAP:
-        return high
-    return NEAR_TOP * max(rates) if rates and max(rates) >= WIDE_SPREAD * median_low(rates) else 0.0
-
-
-def _round_robin(hosts: list[int]) -> Iterator[list[Pair]]:
-    """Every pair once, in tests where no host is used twice."""
-    seats: list[int | None] = [*hosts, None] if len(hosts) % 2 else [*hosts]
-    for _ in range(len(seats) - 1):
-        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
-        yield [(a, b) for a, b in facing if a is not None and b is not None]
-        seats.insert(1, seats.pop())
-
-
-def _ordered(pair: Pair) -> Pair:
-    return min(pair), max(pair)
+def _with_latencies(topology: Topology, latencies: dict[Pair, float]) -> Topology:
+    """From the hosts up, each path's latency that is not yet accounted for is shared by its two top links."""
+    found, by_switch = np.zeros(topology.root), dict[int, list]()
+    for pair, latency in latencies.items():
+        ups, downs = topology.route(*pair)
+        by_switch.setdefault(topology.uplinks[ups[0]].parent, []).append((ups, downs, latency))
+    for _, paths in sorted(by_switch.items()):
+        ends = np.array([(ups[0], downs[0]) for ups, downs, _ in paths])
+        left = np.array([latency - found[[*ups[1:], *downs[1:]]].sum() for ups, downs, latency in paths])
+        uses = np.maximum(1, np.bincount(ends.ravel(), minlength=len(found)))
+        for _ in range(LATENCY_SWEEPS):
+            errors = np.repeat(left - found[ends].sum(axis=1), 2)
+            found = np.maximum(0, found + np.bincount(ends.ravel(), errors, len(found)) / uses / 2)
+    links = zip(topology.uplinks, found.tolist(), strict=True)
+    return replace(topology, uplinks=tuple(replace(link, latency=latency) for link, latency in links))

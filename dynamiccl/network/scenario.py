@@ -5,15 +5,18 @@ import reprlib
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import reduce
 from importlib import resources
+from operator import getitem
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationError, model_validator
 
 from dynamiccl.errors import InputError
+from dynamiccl.network.layout import Network, Tier
 from dynamiccl.network.quantities import RATE_RANGE
-from dynamiccl.network.sections import Drift, Name, Network, Noise, Replay, Section, Workload
+from dynamiccl.network.sections import Drift, Name, Noise, Replay, Section, Workload
 from dynamiccl.network.topology import PAYLOAD_SHARE, Topology
 from dynamiccl.units import size_text, time_text
 
@@ -38,7 +41,7 @@ class Scenario(Section):
         if (self.network is None) == (self.replay is None):
             raise ValueError("expected either a [network] table or a [replay] table")
         self._check_sizes("workload", self.workload.sizes)
-        self.check_links(*((self.network.hosts, self.network.racks) if self.network else (0, 0)))
+        self.check_links(*((self.network.hosts, self.network.uplinks) if self.network else (0, 0)))
         loads = self.replay.seconds if self.replay else {}
         for number, change in enumerate(self.drift):
             key = f"drift[{number}]"
@@ -50,14 +53,14 @@ class Scenario(Section):
             self._check_sizes(key, change.sizes or ())
         return self
 
-    def check_links(self, hosts: int, racks: int) -> None:
+    def check_links(self, hosts: int, uplinks: int) -> None:
         """Raises ValueError if the drift changes a link that a network of this shape lacks."""
         for number, change in enumerate(self.drift):
             key = f"drift[{number}]"
             if change.host is not None and change.host >= hosts:
                 raise ValueError(f"{key}.host: expected a number below {hosts}, since hosts count from 0")
-            if change.uplink is not None and (change.uplink >= racks or racks == 1):
-                raise ValueError(f"{key}.uplink: expected one of several racks, from 0 (there are {racks})")
+            if change.uplink is not None and change.uplink >= uplinks:
+                raise ValueError(f"{key}.uplink: expected one of the network's {uplinks} uplinks, from 0")
 
     def _check_sizes(self, key: str, sizes: tuple[int, ...]) -> None:
         if self.replay and not set(sizes) <= set(self.replay.sizes):
@@ -76,19 +79,18 @@ class Scenario(Section):
 
     def drifted(self, start: Topology, seconds: float) -> Topology:
         """What the changes in force at this moment make of the network `start`."""
-        hosts, uplinks = list(start.host_rates), list(start.uplink_rates)
+        links = list(start.uplinks)
         # Contention takes its share of whatever rate the link has by then, so it comes last.
         for change in sorted(self._in_force(seconds), key=lambda change: change.rate is None):
-            rates, link = (uplinks, change.uplink) if change.host is None else (hosts, change.host)
-            if link is None:
-                continue
-            strength = float(change.strength(seconds))
-            if change.rate is not None:
-                rates[link] = (1 - strength) * rates[link] + strength * change.rate * PAYLOAD_SHARE
-            elif change.contention is not None:
-                left = rates[link] * (1 - strength * change.contention)
-                rates[link] = max(left, RATE_RANGE[0] * PAYLOAD_SHARE)
-        return replace(start, host_rates=tuple(hosts), uplink_rates=tuple(uplinks))
+            if change.changes_link:
+                node = start.hosts + (change.uplink or 0) if change.host is None else change.host
+                copies = start.interfaces if node < start.hosts else 1
+                link, strength = links[node], float(change.strength(seconds))
+                up, down = (
+                    copies * _changed(rate / copies, change, strength) for rate in (link.up, link.down)
+                )
+                links[node] = replace(link, up=up, down=down)
+        return replace(start, uplinks=tuple(links))
 
     def sizes(self, seconds: float = 0.0) -> tuple[int, ...]:
         """The bytes of each call in a step at this moment."""
@@ -99,6 +101,12 @@ class Scenario(Section):
         if self.replay is None:
             raise InputError(f"{self.name} has no [replay] table")
         return [self.replay.first_load, *(c.load for c in self._in_force(seconds) if c.load)][-1]
+
+
+def _changed(rate: float, change: Drift, strength: float) -> float:
+    if change.rate is not None:
+        return (1 - strength) * rate + strength * change.rate * PAYLOAD_SHARE
+    return max(rate * (1 - strength * (change.contention or 0.0)), RATE_RANGE[0] * PAYLOAD_SHARE)
 
 
 Source: TypeAlias = Scenario | Mapping[str, Any] | str | os.PathLike[str]
@@ -158,20 +166,20 @@ def _explained(fault: Mapping[str, Any], table: Mapping[str, Any]) -> str:
     """One of pydantic's errors as 'key: expected ..., got ...'."""
     path = fault["loc"]
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
-    if len(path) == 3 and path[2] == 0 and not isinstance(table[path[0]][path[1]], list | tuple):
+    if path[2:] and path[-1] == 0 and not isinstance(reduce(getitem, path[:-1], table), list | tuple):
         key = key.removesuffix("[0]")  # The user wrote one value, not a list.
     message = fault["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
     if path == ("version",):
         message = "expected 'version = 1' at the top of the file, the only format that this release reads"
     elif fault["type"] == "extra_forbidden":
-        known = (_TABLES[path[0]] if len(path) > 1 else Scenario).model_fields
+        known = (Tier if "tier" in path[:-1] else _TABLES[path[0]] if path[1:] else Scenario).model_fields
         message = f"unknown key; expected one of {', '.join(known)}"
     elif fault["type"] == "missing":
         message = "expected a value, but there is none"
     elif fault["type"] == "model_type":
         message = "expected one table"
-    elif path == ("drift",) and fault["type"] == "tuple_type":
-        message = "expected tables headed [[drift]]"
+    elif path in (("drift",), ("network", "tier")) and fault["type"] == "tuple_type":
+        message = f"expected tables headed [[{key[1:]}]]"
     elif fault["type"] == "string_pattern_mismatch":
         message = "expected one line of printable text"
     elif not isinstance(fault["input"], Mapping):

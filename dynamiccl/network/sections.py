@@ -3,17 +3,9 @@
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from dynamiccl.network.quantities import MAX_SECONDS, OneOrMany, Rate, Size, Time
-from dynamiccl.network.topology import PAYLOAD_SHARE, Topology
 
 MAX_RANKS = 4096
 MAX_STEPS = 1_000_000
@@ -28,80 +20,10 @@ Index = Annotated[int, Field(strict=True, ge=0, lt=MAX_RANKS)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Name = Annotated[str, Field(pattern=r"^\P{C}+$", max_length=100)]
 Sizes = Annotated[tuple[Size, ...], Field(min_length=1, max_length=MAX_SIZES), OneOrMany]
-Rates = Annotated[tuple[Rate, ...], Field(min_length=1, max_length=MAX_RANKS), OneOrMany]
-
-
-def _one_message(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return handler(value)
-    except ValueError:
-        raise ValueError("expected 'interleaved', 'contiguous' or a list of each host's rack") from None
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
-
-
-class Network(Section):
-    """Rates are line rates in bytes per second. A tuple of one stands for every host or rack."""
-
-    hosts: Count
-    ranks_per_host: Annotated[tuple[Count, ...], Field(min_length=1), OneOrMany] = (1,)
-    racks: Count = 1
-    placement: Annotated[
-        Literal["interleaved", "contiguous"] | tuple[Index, ...], WrapValidator(_one_message)
-    ] = "contiguous"
-    host_rate: Rates
-    uplink_rate: Rates | None = None
-    latency: Time = Topology.latency
-    cross_latency: Time | None = None
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.racks > self.hosts:
-            raise ValueError(f"racks: expected at most {self.hosts}, since every rack needs a host")
-        if self.racks > 1 and self.uplink_rate is None:
-            raise ValueError("uplink_rate: expected a rate, since there are several racks")
-        if self.racks == 1 and self.uplink_rate is not None:
-            raise ValueError("racks: expected 2 or more, since there is an uplink_rate")
-        for key, each in (("ranks_per_host", "host"), ("host_rate", "host"), ("uplink_rate", "rack")):
-            values, count = getattr(self, key), getattr(self, each + "s")
-            if values and len(values) not in (1, count):
-                raise ValueError(f"{key}: expected one value, or one for each {each} ({count})")
-        racks = self._rack_of_host()
-        if len(racks) != self.hosts or set(racks) != set(range(self.racks)):
-            raise ValueError(
-                f"placement: expected a rack for each of {self.hosts} hosts, "
-                f"using every number from 0 to {self.racks - 1} (racks = {self.racks})"
-            )
-        if sum(_each(self.ranks_per_host, self.hosts)) > MAX_RANKS:
-            raise ValueError(f"ranks_per_host: expected at most {MAX_RANKS} ranks in all")
-        return self
-
-    def _rack_of_host(self) -> tuple[int, ...]:
-        if self.placement == "interleaved":
-            return tuple(host % self.racks for host in range(self.hosts))
-        if self.placement == "contiguous":
-            return tuple(host * self.racks // self.hosts for host in range(self.hosts))
-        return self.placement
-
-    def topology(self) -> Topology:
-        """The network before any drift."""
-        ranks = _each(self.ranks_per_host, self.hosts)
-        uplinks = _each(self.uplink_rate or (max(self.host_rate),), self.racks)
-        return Topology(
-            host_of_rank=tuple(host for host, count in enumerate(ranks) for _ in range(count)),
-            rack_of_host=self._rack_of_host(),
-            host_names=tuple(f"host{host}" for host in range(self.hosts)),
-            host_rates=tuple(rate * PAYLOAD_SHARE for rate in _each(self.host_rate, self.hosts)),
-            uplink_rates=tuple(rate * PAYLOAD_SHARE for rate in uplinks),
-            latency=self.latency,
-            cross_latency=2 * self.latency if self.cross_latency is None else self.cross_latency,
-        )
-
-
-def _each(values: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    return values * count if len(values) == 1 else values
 
 
 _Row = tuple[Annotated[Number, Field(ge=1e-9, le=MAX_SECONDS)], ...]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dynamiccl.observe.history import History
-from dynamiccl.observe.links import NamedLink, links, normal_rate, rack_hosts, slow_links
+from dynamiccl.observe.links import NamedLink, links, normal_rate, slow_links
 from dynamiccl.observe.records import STOCK
 from dynamiccl.observe.stragglers import find_stragglers
 from dynamiccl.observe.wording import (
@@ -89,9 +89,9 @@ def _slow_links(history: History) -> Iterator[str]:
         topology = probe.topology
         if link.kind == "host":
             subject = f"the link to host {link.name}"
-        elif len(topology.uplink_rates) == 2:
-            sides = " and ".join(f"({few_text(hosts)})" for hosts in rack_hosts(topology))
-            subject = f"the uplink between the two racks {sides}"
+        elif link.sides:
+            sides = " and ".join(f"({few_text(hosts)})" for hosts in link.sides)
+            subject = f"the uplink between the two {'zones' if 'zone' in link.name else 'racks'} {sides}"
         else:
             subject = f"the uplink of {link.name} ({few_text(link.hosts)})"
         rate, normal = rate_text(link.rate), rate_text(normal_rate(links(topology)))

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Iterator
 from itertools import accumulate
+from statistics import median
 
 import psutil
 from prometheus_client import Metric
@@ -27,7 +28,9 @@ HELP = {
     "changes_total": "Times that an arm's throughput moved by more than noise explains.",
     "speedup_ratio": "The current arm's throughput over stock's. Absent without a valid measurement.",
     "stock_age_seconds": "From stock's last measurement to the group's latest event.",
-    "link_bandwidth_bytes_per_second": "A link's payload rate at the last probe.",
+    "link_bandwidth_bytes_per_second": "A link's payload rate at the last probe, the slower way.",
+    "link_direction_bytes_per_second": "A link's payload rate at the last probe, one way.",
+    "link_delay_seconds": "What a link adds to the one-way latency.",
     "link_latency_seconds": "One-way latency at the last probe.",
     "probe_seconds_total": "Time spent probing the network.",
     "rank_wait_seconds_total": "Time that the others spent waiting for this rank.",
@@ -122,12 +125,17 @@ def _group_samples(group: GroupTally) -> Samples:
     if topology:
         # Containers can share a host name, and a series must not repeat: the slowest wins.
         found = sorted(links(topology), key=lambda link: -link.rate)
-        for (kind, name), rate in {(link.kind, link.name): link.rate for link in found}.items():
-            yield "link_bandwidth_bytes_per_second", {"kind": kind, "link": name}, rate
-        if len(topology.host_names) > len(topology.uplink_rates):
-            yield "link_latency_seconds", {"path": "within_rack"}, topology.latency
-        if len(topology.uplink_rates) > 1:
-            yield "link_latency_seconds", {"path": "across_racks"}, topology.cross_latency
+        for (kind, name), link in {(link.kind, link.name): link for link in found}.items():
+            labels = {"kind": kind, "link": name}
+            yield "link_bandwidth_bytes_per_second", labels, link.rate
+            yield "link_direction_bytes_per_second", labels | {"direction": "up"}, link.up
+            yield "link_direction_bytes_per_second", labels | {"direction": "down"}, link.down
+            yield "link_delay_seconds", labels, link.latency
+        racks = [[node for node in nodes if node < topology.hosts] for nodes in topology.children]
+        if within := [topology.path_latency(*hosts[:2]) for hosts in racks if hosts[1:]]:
+            yield "link_latency_seconds", {"path": "within_rack"}, median(within)
+        if topology.root > topology.hosts:
+            yield "link_latency_seconds", {"path": "across_racks"}, topology.longest_latency
 
 
 def _nic_samples() -> Samples:

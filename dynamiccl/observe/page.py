@@ -12,7 +12,7 @@ from dynamiccl.observe import wording
 from dynamiccl.observe.charts import chart
 from dynamiccl.observe.diagnosis import Diagnosis
 from dynamiccl.observe.history import History
-from dynamiccl.observe.links import SLOW_SHARE, links, normal_rate, rack_hosts
+from dynamiccl.observe.links import SLOW_SHARE, hosts_of, links, normal_rate, switch_names
 from dynamiccl.observe.stragglers import find_stragglers, group_waits
 
 MAX_CHARTS = 4
@@ -69,7 +69,8 @@ def _network(topology: Topology) -> dict[str, Any] | None:
         hosts = hosts[: MAX_MATRIX_HOSTS // 2] + hosts[-MAX_MATRIX_HOSTS // 2 :]
     return {
         "topology": topology,
-        "hosts": sorted(hosts, key=lambda host: (topology.rack_of_host[host], host)),
-        "racks": rack_hosts(topology),
+        "hosts": sorted(hosts, key=lambda host: topology.paths[host]),
+        "switches": [(name, hosts_of(topology, node)) for node, name in switch_names(topology).items()],
+        "links": sorted(found, key=lambda link: (link.kind == "host", link.rate)),
         "slow_rate": SLOW_SHARE * normal_rate(found),
     }

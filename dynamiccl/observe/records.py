@@ -9,7 +9,7 @@ from typing import Literal, Self
 from dynamiccl.tuning.events import Changed, Measured, Probed, Started, Suspended, Switched, Waits
 
 FORMAT = "dynamiccl-log"
-VERSION = 1
+VERSION = 2
 STOCK = "stock"  # Not imported from plans, which would load numpy.
 
 
@@ -47,6 +47,8 @@ class Calls:
     stock_throughput: float | None
     stock_stale: bool
     """The network has moved since stock was measured."""
+    stock_cold: bool = False
+    """Stock's only measurement is of the size's first call, which may have been slower than its others."""
     kind: Literal["calls"] = "calls"
 
     @classmethod
@@ -54,7 +56,8 @@ class Calls:
         own = event.estimates.get(event.arm)
         stock = None if event.stock_time is None else event.estimates.get(STOCK)
         seconds = event.nbytes / own if own else 0.0
-        saved_seconds = event.nbytes / stock - seconds if own and stock and not event.stock_stale else None
+        sound = not (event.stock_stale or event.stock_cold)
+        saved_seconds = event.nbytes / stock - seconds if own and stock and sound else None
         return cls(
             event.time,
             event.group,
@@ -71,6 +74,7 @@ class Calls:
             event.estimates.get(event.best) or None,
             stock or None,
             event.stock_stale,
+            event.stock_cold,
         )
 
     def absorb(self, earlier: Self) -> None:
@@ -83,7 +87,7 @@ class Calls:
 
     @property
     def speedup(self) -> float | None:
-        if self.best_throughput and self.stock_throughput and not self.stock_stale:
+        if self.best_throughput and self.stock_throughput and not (self.stock_stale or self.stock_cold):
             return self.best_throughput / self.stock_throughput
         return None
 

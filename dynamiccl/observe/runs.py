@@ -13,6 +13,7 @@ from typing import Annotated, TextIO
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from dynamiccl.errors import InputError
+from dynamiccl.network.stored import upgrade_topology
 from dynamiccl.observe.records import FORMAT, VERSION, End, Header, Record
 
 MAX_LINE_CHARACTERS = 2**24
@@ -68,11 +69,11 @@ def read_records(path: Path) -> Iterator[tuple[int, Record | End | None]]:
     parse = _RECORD.validator.validate_json
     with _open(path) as file:
         lines = _lines(file)
-        next(lines)
+        old = (header := _header(next(lines), path)) and header.version == 1
         for number, line in enumerate(lines, 2):
             try:
-                yield number, parse(line)
-            except ValidationError:
+                yield number, parse(_upgraded(line) if old and '"topology"' in line else line)
+            except (ValueError, RecursionError):
                 if len(line) == MAX_LINE_CHARACTERS:
                     raise InputError(f"{path}:{number}: over {MAX_LINE_CHARACTERS:,} characters") from None
                 if _header(line, path):
@@ -81,6 +82,11 @@ def read_records(path: Path) -> Iterator[tuple[int, Record | End | None]]:
                     ) from None
                 if line.endswith("\n") and line.strip():
                     yield number, None
+
+
+def _upgraded(line: str) -> str:
+    upgrade_topology(record := json.loads(line))
+    return json.dumps(record)
 
 
 def _open(path: Path) -> TextIO:
@@ -99,10 +105,10 @@ def _header(line: str, path: Path) -> Header | None:
         return None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         return None
-    if fields.get("version") != VERSION:
+    if fields.get("version") not in (1, VERSION):
         raise InputError(
-            f"{path} has log format version {fields.get('version')!r}, and this dynamiccl reads version "
-            f"{VERSION}; upgrade dynamiccl"
+            f"{path} has log format version {fields.get('version')!r}, and this dynamiccl reads "
+            f"versions 1 to {VERSION}; upgrade dynamiccl"
         )
     try:
         header = _HEADER.validate_python(fields)

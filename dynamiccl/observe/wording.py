@@ -1,12 +1,15 @@
 """Phrases that the exit summary and the report share."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from dynamiccl.network.topology import Topology
-from dynamiccl.observe.links import links
+from dynamiccl.observe.links import links, switch_names
 from dynamiccl.observe.records import STOCK, Calls
 from dynamiccl.tuning.events import Changed
-from dynamiccl.units import rate_text, size_text
+from dynamiccl.units import rate_text, size_text, time_text
+
+LEAST_TOLD_SECONDS = 1e-3
 
 
 def count_text(count: int, noun: str) -> str:
@@ -32,13 +35,19 @@ def unprobed_text(host_of_rank: Sequence[str]) -> str:
 
 
 def network_text(topology: Topology) -> str:
-    hosts, racks = len(topology.host_names), len(topology.uplink_rates)
-    if hosts == 1:
+    if topology.hosts == 1:
         return unprobed_text(topology.host_names * topology.size)
-    parts = [f"{topology.size} ranks on {hosts} hosts in {count_text(racks, 'rack')}"]
+    counts = Counter(name.split()[0] for name in switch_names(topology).values())
+    places = " in ".join(count_text(count, noun) for noun, count in counts.items())
+    parts = [f"{topology.size} ranks on {topology.hosts} hosts in {places}"]
     for kind, noun in ("host", "host links"), ("uplink", "uplinks"):
-        if rates := sorted(link.rate for link in links(topology) if link.kind == kind):
-            parts.append(f"{noun} {' to '.join(dict.fromkeys(map(rate_text, (rates[0], rates[-1]))))}")
+        if found := sorted(
+            (link for link in links(topology) if link.kind == kind), key=lambda link: link.rate
+        ):
+            rates = " to ".join(dict.fromkeys(rate_text(link.rate) for link in (found[0], found[-1])))
+            parts.append(f"{noun} {rates}{' or more' * found[-1].at_least}")
+    if (round_trip := 2 * topology.longest_latency) >= LEAST_TOLD_SECONDS:
+        parts.append(f"round trips of up to {time_text(round_trip)}")
     return ", ".join(parts)
 
 
@@ -55,6 +64,8 @@ def arm_text(calls: Calls) -> str:
     both = f"{own}; stock {rate_text(calls.stock_throughput)}"
     if calls.stock_stale:
         return f"{both}, measured before throughput changed"
+    if calls.stock_cold:
+        return f"{both} in its cold first call"
     return f"{both} ({calls.speedup:.2f}x)" if calls.speedup else both
 
 

@@ -11,6 +11,8 @@ class Candidate(NamedTuple):
     """The model errs alike for the arms of one family."""
     plan: Hashable = None
     """Equal under two maps of the network if the arm does the same under both."""
+    wire_seconds: float = 0.0
+    """What the map's rates alone allow."""
 
 
 class CandidateSource(Protocol):

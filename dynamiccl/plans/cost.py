@@ -1,98 +1,139 @@
 """How long a plan takes on a topology."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dynamiccl.network.topology import Topology
-from dynamiccl.plans.plan import REDUCING, SHARING, Plan, Trees
+from dynamiccl.network.topology import Machine, Topology
+from dynamiccl.plans.plan import REDUCING, SHARDED, SHARING, Plan, Trees
 
 
-@dataclass(frozen=True)
-class Software:
-    """What an implementation adds to the wire's time. The figures are fitted on the testbed."""
+class Software(NamedTuple):
+    """An implementation's costs in messages of the machine at hand. The ratios are fitted on the testbed."""
 
-    call_seconds: float
-    hop_seconds: float
+    call: float
+    hop: float
     """To wake the next rank along a path."""
-    message_seconds: float
-    """Of CPU, to send or receive one chunk."""
-    network_rate: float
-    """Bytes that a rank's CPU moves through sockets each second."""
-    local_rate: float
-    """The same, between ranks of one host."""
+    chunk: float
     efficiency: float
     """The share of a link's rate that is reached."""
+    segments: int = 0
+    """If it has one connection and waits for each segment to be asked for: how many it asks for at once."""
 
 
-OURS = Software(60e-6, 40e-6, 12e-6, 2.5e9, 10e9, 0.99)
-GLOO = Software(100e-6, 200e-6, 60e-6, 2.5e9, 2.5e9, 0.94)
+OURS = Software(5, 3.3, 1, 0.99)
+GLOO = Software(8.3, 16.7, 5, 0.94, segments=2)
+# Without pacing, the connections of a long link overfill its queue, and then back off.
+UNPACED_EFFICIENCY = 0.9
+# While the wire is the limit, this share of the CPU's time still shows: other work needs the same cores.
+CPU_SHARE = 0.1
+
+
+def link_rates(topology: Topology) -> NDArray:
+    """rates[direction, node]: up, then down."""
+    return np.array([(link.up, link.down) for link in topology.uplinks]).T
+
+
+def host_latencies(topology: Topology) -> NDArray:
+    """latencies[host, other], one way."""
+    latencies = np.array([link.latency for link in topology.uplinks])
+    half = np.zeros((topology.hosts, topology.hosts))
+    for nodes, own in _levels(topology):
+        half += (nodes[:, None] != nodes) * (latencies[nodes] * own)[:, None]
+    return half + half.T
 
 
 class Load:
-    """What one set of trees asks of each link and rank. It depends on placement but not on rates."""
+    """What one set of trees asks of each link and rank. It depends on placement and latency only."""
 
     def __init__(self, collective: str, trees: Trees, topology: Topology) -> None:
-        self.phases = (collective in REDUCING) + (collective in SHARING)
+        reducing, sharing = collective in REDUCING, collective in SHARING
+        self.phases, size, links = reducing + sharing, topology.size, len(topology.uplinks)
         host_of = np.array(topology.host_of_rank, np.int32)
-        rack_of = np.array(topology.rack_of_host, np.int32)[host_of]
         shares = trees.shares / trees.shares.sum()
-        leaves_host = host_of[trees.parents] != host_of
-        leaves_rack = rack_of[trees.parents] != rack_of
+        slices, ranks = np.nonzero(trees.is_edge)
+        parents, weights, depths = trees.parents[slices, ranks], shares[slices], trees.depths[slices, ranks]
+        self.hops = int(depths.max(initial=0))
+        latencies = host_latencies(topology)[np.ix_(host_of, host_of)]
+        self.latency = float(trees.to_top(latencies[np.arange(size), trees.parents]).max())
 
-        # Depth, hosts left and racks left, summed to the top of each tree in one pass of 21 bits each.
-        path = trees.to_top(1 + (leaves_host.astype(np.int64) << 21) + (leaves_rack.astype(np.int64) << 42))
-        depths = path & (1 << 21) - 1
-        self.hops = int(depths.max())
-        self.network_hops = int((path >> 21 & (1 << 21) - 1).max())
-        self.cross_hops = int((path >> 42).max())
+        # loads[end, depth, link]: the messages on the edges of that depth, at their lower and upper ends
+        loads, ends = np.zeros((2, (self.hops + 1) * links)), (host_of[ranks], host_of[parents])
+        for nodes, own in _levels(topology):
+            crossing = weights * (nodes[ends[0]] != nodes[ends[1]])
+            for load, hosts in zip(loads, ends, strict=True):
+                load += np.bincount(depths * links + nodes[hosts], crossing * own[hosts], len(load))
+        by_end = loads.reshape(2, -1, links)
+        # Data leaves an edge's lower end on the way up a tree, and its upper end on the way down.
+        self.by_level = np.stack([by_end] * reducing + [by_end[::-1]] * sharing)
+        """[phase, direction, depth, link]"""
+        self.total = self.by_level.sum(axis=(0, 2))
 
-        def levels(edges: NDArray, end_of: NDArray) -> NDArray:
-            """loads[direction, level, end]: messages that each end sends up, and receives from below."""
-            slices, ranks = np.nonzero(edges)
-            ends = int(end_of.max()) + 1
-            row, weights = depths[edges] * ends, shares[slices]
-            loads = [
-                np.bincount(row + end_of[side], weights, (self.hops + 1) * ends)
-                for side in (ranks, trees.parents[edges])
-            ]
-            return np.reshape(loads, (2, -1, ends))
+        upwards = np.bincount(ranks * size + parents, weights, size * size).reshape(size, size)
+        self.pairs = reducing * upwards + sharing * upwards.T
+        """The messages that each rank sends to each other."""
+        self.in_flight = float((self.pairs * 2 * latencies).max())
+        """The most round-trip seconds that a pair spends, for each window of the message."""
+        both, remote = self.pairs + self.pairs.T, host_of[:, None] != host_of
+        self.network_share = float((both * remote).sum(axis=1).max())
+        self.local_share = float((both * ~remote).sum(axis=1).max())
+        self.messages = self.phases * float(np.bincount(np.append(ranks, parents), minlength=1).max())
 
-        links = np.concatenate([levels(leaves_host, host_of), levels(leaves_rack, rack_of)], axis=2)
-        self.by_level = links.max(axis=0)
-        # The way down mirrors the way up, so two phases load each direction with the sum of both.
-        self.total = links.sum(axis=(0, 1)) if self.phases == 2 else links.sum(axis=1).max(axis=0)
-
-        def busiest_rank(edges: NDArray, weights: NDArray) -> float:
-            amounts = edges * weights[:, None]
-            from_below = np.bincount(trees.parents.ravel(), amounts.ravel(), topology.size)
-            return self.phases * float((amounts.sum(axis=0) + from_below).max())
-
-        self.network_share = busiest_rank(leaves_host, shares)
-        self.local_share = busiest_rank(trees.is_edge & ~leaves_host, shares)
-        self.messages = busiest_rank(trees.is_edge, np.ones(len(shares)))
+    def wire_seconds(self, topology: Topology, nbytes: float) -> float:
+        """The busiest link's time."""
+        return nbytes * float((self.total / link_rates(topology)).max())
 
     def seconds(self, plan: Plan, topology: Topology, nbytes: int, software: Software = OURS) -> float:
-        """`topology` has the placement that this load was made for, with any rates and latencies."""
-        per_message = nbytes / software.efficiency / np.array(topology.host_rates + topology.uplink_rates)
-        chunks = plan.chunks(nbytes)
+        """`topology` has the placement and latencies that this load was made for, with any rates."""
+        machine, chunks, rates = topology.machine, plan.chunks(nbytes), link_rates(topology)
+        efficiency, window_nbytes = software.efficiency, plan.connections * machine.window_nbytes
+        if software.segments:
+            rates[:, : topology.hosts] /= topology.interfaces
+            window_nbytes = min(window_nbytes, software.segments * plan.chunk_nbytes)
+            machine = Machine(machine.message_seconds, machine.network_rate, machine.network_rate)
+        elif plan.connections > 1 and not plan.paced:
+            efficiency *= UNPACED_EFFICIENCY
+        per_message = nbytes / efficiency / rates
         # The first chunk passes each level in turn. The rest follow at the pace of the slowest link.
-        unpipelined = self.phases * (self.by_level * per_message).max(axis=1).sum()
+        unpipelined = (self.by_level * per_message[:, None]).max(axis=(1, 3)).sum()
         bottleneck = (self.total * per_message).max()
         wire = bottleneck + max(0.0, unpipelined - bottleneck) / chunks
-        cpu = nbytes * (self.network_share / software.network_rate + self.local_share / software.local_rate)
-        cpu += chunks * self.messages * software.message_seconds
-        latency = self.phases * (
-            self.hops * software.hop_seconds
-            + (self.network_hops - self.cross_hops) * topology.latency
-            + self.cross_hops * topology.cross_latency
-        )
-        return float(software.call_seconds + latency + max(wire, cpu) + min(wire, cpu) / (chunks + 1))
+        # Each connection carries a chunk at its share of the rate, and they do not all end together.
+        wire += (plan.connections - 1) * bottleneck / chunks / self.phases
+        # A window waits a round trip, and about half of it waits in a queue too.
+        wire = max(wire, wire / 2 + self.in_flight * nbytes / window_nbytes)
+        cpu = nbytes * (self.network_share / machine.network_rate + self.local_share / machine.local_rate)
+        cpu += chunks * self.messages * software.chunk * machine.message_seconds
+        waking = machine.message_seconds * (software.call + self.phases * self.hops * software.hop)
+        latency = self.phases * self.latency * (2 if software.segments else 1)  # it must ask first
+        return float(waking + latency + max(wire + CPU_SHARE * cpu, cpu) + min(wire, cpu) / (chunks + 1))
 
 
-def wire_limit_seconds(topology: Topology, nbytes: int) -> float:
-    """No all-reduce is faster: every link carries the message once, and a level 2(k−1) times in all."""
-    levels = [topology.host_rates, topology.uplink_rates]
-    limits = [max(1 / min(rates), 2 * (len(rates) - 1) / sum(rates)) for rates in levels if len(rates) > 1]
-    return nbytes * max(limits, default=0.0)
+def wire_limit_seconds(topology: Topology, nbytes: int, collective: str = "all_reduce") -> float:
+    """No call is faster, unless it sends fewer bytes. A rooted one has rank 0 as its root.
+
+    Each link carries what one side has and the other needs, and the last byte must travel. In an all-reduce,
+    the k links of a level also carry 2(k − 1) messages between them.
+    """
+    if topology.hosts == 1:
+        return 0.0
+    rates, ranks = link_rates(topology), np.bincount(topology.host_of_rank)
+    inside = np.array([ranks[hosts].sum() for hosts in topology.hosts_under[:-1]]) / topology.size
+    if collective not in SHARDED:
+        inside = np.isin(np.arange(topology.root), topology.paths[topology.host_of_rank[0]]) * 1.0
+    shared = np.stack([inside, 1 - inside])
+    needed = shared * (collective in SHARING) + shared[::-1] * (collective in REDUCING)
+    limits = [(needed / rates).max()]
+    for nodes in map(np.unique, topology.levels) if collective == "all_reduce" else ():
+        limits.append(2 * (len(nodes) - 1) / rates[:, nodes].sum(axis=1).min())
+    latency = topology.longest_latency
+    if collective not in (*SHARDED, "all_reduce"):
+        latency = host_latencies(topology)[topology.host_of_rank[0]].max()
+    return float(nbytes * max(limits) + latency)
+
+
+def _levels(topology: Topology) -> list[tuple[NDArray, NDArray]]:
+    """Each level's node for each host, and whether it is the host's first level with that node."""
+    levels = np.array([[topology.root] * topology.hosts, *topology.levels], np.int32)
+    return list(zip(levels[1:], levels[1:] != levels[:-1], strict=True))

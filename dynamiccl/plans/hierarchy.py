@@ -1,4 +1,4 @@
-"""Plans that combine within a host, then within a rack, so that each uplink carries the least it can."""
+"""Plans that combine under each switch before going above it, so that uplinks carry the least they can."""
 
 from collections.abc import Sequence
 from math import fsum
@@ -19,53 +19,59 @@ SHARE_UNITS = 1 << 20
 
 def hierarchy(collective: str, topology: Topology, root: int) -> Trees:
     """Every rank carries part of its rack's traffic, in proportion to what its link can take."""
-    rack_of_host = np.array(topology.rack_of_host)
-    several_racks = len(topology.uplink_rates) > 1
-    host_shares = np.zeros(len(rack_of_host))
-    for rack in range(len(topology.uplink_rates)):
-        hosts = np.flatnonzero(rack_of_host == rack)
-        rates = [topology.host_rates[host] for host in hosts]
-        host_shares[hosts] = _balance(rates, len(hosts) - 2 + several_racks, HOST_TOLERANCE)
     host_of = np.array(topology.host_of_rank)
-    return _trees(collective, topology, root, (host_shares / np.bincount(host_of))[host_of])
+    return _trees(collective, topology, root, _node_shares(topology), 1 / np.bincount(host_of)[host_of])
 
 
 def leaders(collective: str, topology: Topology, root: int) -> Trees:
     """One rank carries all of its rack's traffic, in fewer and larger messages."""
-    in_rack = np.zeros(topology.size)
-    for ranks in topology.racks:
-        rates = _levelled(
-            [topology.host_rates[topology.host_of_rank[rank]] for rank in ranks], HOST_TOLERANCE
-        )
-        in_rack[ranks[rates.index(max(rates))]] = 1
-    return _trees(collective, topology, root, in_rack)
+    shares, in_host = _node_shares(topology), np.zeros(topology.size)
+    for nodes in topology.children[topology.hosts :]:
+        if max(nodes) < topology.hosts:
+            rates = _levelled([topology.uplinks[host].rate for host in nodes], HOST_TOLERANCE)
+            shares[nodes] = np.arange(len(nodes)) == rates.index(max(rates))
+    in_host[np.unique(topology.host_of_rank, return_index=True)[1]] = 1
+    return _trees(collective, topology, root, shares, in_host)
 
 
-def _trees(collective: str, topology: Topology, root: int, in_rack: NDArray) -> Trees:
-    """`in_rack` is each rank's share of its rack's work."""
-    host_of = np.array(topology.host_of_rank)
-    rack_of = np.array(topology.rack_of_host)[host_of]
-    units = np.rint(in_rack * SHARE_UNITS).astype(np.int64)
+def _node_shares(topology: Topology) -> NDArray:
+    """Each host's or switch's share of the work of the switch above it."""
+    shares = np.ones(topology.root)
+    for switch in range(topology.hosts, topology.root + 1):
+        nodes = topology.children[switch]
+        tolerance = HOST_TOLERANCE if max(nodes) < topology.hosts else UPLINK_TOLERANCE
+        slope = len(nodes) - 2 + (switch != topology.root)
+        shares[nodes] = _balance([topology.uplinks[node].rate for node in nodes], slope, tolerance)
+    return shares
+
+
+def _trees(collective: str, topology: Topology, root: int, node_shares: NDArray, in_host: NDArray) -> Trees:
+    """A slice has one *head* under each node: a rank that sums what is there, and speaks for it above."""
+    levels = np.array(topology.levels)[:, topology.host_of_rank]
+    # within[d] is each rank's share of the work of its node at level d − 1, and within[0] of the whole.
+    within = [in_host]
+    for nodes, above in zip(levels[::-1], [*levels[-2::-1], -1], strict=True):
+        within.insert(0, within[0] * np.where(nodes != above, node_shares[nodes], 1))
+    units = np.rint(np.array([*within[:-1], np.ones(topology.size)]) * SHARE_UNITS).astype(np.int64)
     if collective in ROOTED:
-        tops, shares = np.array([root]), np.ones(1, np.int64)
+        tops, shares = np.array([0]), np.ones(1, np.int64)
     elif collective in SHARDED:
         tops, shares = np.arange(topology.size), np.ones(topology.size, np.int64)
     else:
-        rack_shares = _balance(topology.uplink_rates, len(topology.uplink_rates) - 2, UPLINK_TOLERANCE)
-        shares = np.rint(np.array(rack_shares)[rack_of] * units).astype(np.int64)
-        tops = np.flatnonzero(shares)
-        shares = shares[tops]
+        tops = np.flatnonzero(units[0])
+        shares = units[0][tops]
 
-    slices = np.arange(len(tops))
-    rack_heads = _heads(rack_of, units, tops, shares)
-    rack_heads[slices, rack_of[tops]] = tops
-    host_heads = _heads(host_of, np.ones_like(units), tops, shares)
-    host_heads[slices[:, None], host_of[rack_heads]] = rack_heads
-
-    ranks = np.arange(topology.size)
-    parents = host_heads[:, host_of]
-    parents = np.where(parents == ranks, rack_heads[:, rack_of], parents)
-    return Trees(np.where(parents == ranks, tops[:, None], parents).astype(np.int32), shares)
+    slices, ranks, heads = np.arange(len(tops))[:, None], np.arange(topology.size), [tops[:, None]]
+    for nodes, weights in zip(levels, units[1:], strict=True):
+        group_of = np.unique(nodes, return_inverse=True)[1]
+        chosen = _heads(group_of, weights, tops, shares)
+        chosen[slices, group_of[heads[-1]]] = heads[-1]  # a switch's head is also the head where it is
+        heads.append(chosen[:, group_of])
+    parents = heads.pop()
+    while heads:
+        parents = np.where(parents == ranks, heads.pop(), parents)
+    trees = Trees(parents.astype(np.int32), shares)
+    return trees.rerooted(root) if collective in ROOTED else trees
 
 
 def _heads(group_of: Ints, units: Ints, tops: Ints, shares: Ints) -> Ints:
@@ -87,10 +93,10 @@ def _heads(group_of: Ints, units: Ints, tops: Ints, shares: Ints) -> Ints:
 
 
 def _balance(rates: Sequence[float], slope: int, tolerance: float) -> list[float]:
-    """How much of the message each of k hosts or racks should sum, so that the slowest link ends soonest.
+    """How much each of a switch's k children should sum, so that the slowest link ends soonest.
 
     One that sums a share w sends the other 1 − w away, and its w of the result to k − 1 others. So its link
-    carries 1 + (k − 2)·w messages each way. A host that also takes its share to other racks carries w more.
+    carries 1 + (k − 2)·w messages each way. One that also takes its share higher up carries w more.
     Either way the load is 1 + slope·w.
 
     If all links end at time T, then 1 + slope·wᵢ = T·rᵢ, so wᵢ = (T·rᵢ − 1) / slope. The shares add up to 1,

@@ -30,6 +30,16 @@ class Trees:
     def even(cls, parents: Ints) -> "Trees":
         return cls(parents, np.ones(len(parents), np.int64))
 
+    def rerooted(self, root: int) -> "Trees":
+        """The same edges, with this rank at the top of every tree."""
+        parents = self.parents.copy()
+        for row in parents:
+            rank = below = root
+            while (above := row[rank]) != rank:
+                row[rank], below, rank = below, rank, above
+            row[rank] = below
+        return Trees(parents, self.shares)
+
     def to_top(self, edge_values: NDArray) -> NDArray:
         """For each slice and rank, the sum of the values on the edges from that rank to the top."""
         slices, size = self.parents.shape
@@ -70,6 +80,10 @@ class Plan:
     """How far, within a slice, one level's traffic runs ahead of the next on a link that carries both.
     Enough that the link never waits for an answer from its other end, and little enough that the last
     level is not left with a backlog. At 0, a chunk is passed on while it is still in cache."""
+    connections: int = 1
+    """On each interface, to the farthest peers. Nearer ones get fewer, in proportion to their latency."""
+    paced: bool = False
+    """Connections are held to their share of the slowest link on their way."""
 
     def chunks(self, nbytes: int) -> int:
         """How many chunks the largest slice of a message has."""

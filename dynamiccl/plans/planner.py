@@ -1,74 +1,24 @@
-"""The arms on offer for a topology: their names, their plans and their predicted times."""
+"""The arms on offer for a topology: their plans, their connections and their predicted times."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from zlib import crc32
 
 import numpy as np
+from numpy.typing import NDArray
 
-from dynamiccl.errors import InputError
 from dynamiccl.network.topology import Topology
+from dynamiccl.plans.arms import CHUNK_NBYTES, DEFAULT_CHUNK, FAMILIES, MOST_CONNECTIONS, GlooArm, family_of
 from dynamiccl.plans.candidates import Candidate
-from dynamiccl.plans.cost import GLOO, OURS, Load
-from dynamiccl.plans.hierarchy import hierarchy, leaders
-from dynamiccl.plans.plan import Plan, Trees
-from dynamiccl.plans.ring import ring
-from dynamiccl.plans.star import direct, star
+from dynamiccl.plans.cost import GLOO, OURS, Load, host_latencies, link_rates
+from dynamiccl.plans.plan import ROOTED, Plan, Trees
 from dynamiccl.plans.stock import STOCK, stock_plans
-from dynamiccl.plans.tree import tree
 
-CHUNK_NBYTES = {"64k": 64 << 10, "256k": 256 << 10, "512k": 512 << 10, "1m": 1 << 20}
-DEFAULT_CHUNK = "256k"
 QUEUE_SECONDS = 4e-3
-LEAST_LEAD_NBYTES, MOST_LEAD_NBYTES = 256 << 10, 64 << 20
-
-
-@dataclass(frozen=True)
-class Family:
-    trees: Callable[[str, Topology, int], Trees]
-    local: bool = False
-    """Meant for one host, where the cache matters and no link does."""
-
-
-# Where two families give the same plan, the earlier one names it.
-FAMILIES = {
-    "shm": Family(direct, local=True),
-    "direct": Family(direct),
-    "star": Family(star),
-    "hier": Family(hierarchy),
-    "leaders": Family(leaders),
-    "ring": Family(ring),
-    "tree": Family(tree),
-}
-
-
-@dataclass(frozen=True)
-class GlooArm:
-    """A plan, named like 'hier' or 'hier:64k'."""
-
-    backend: ClassVar = "gloo"
-
-    family: str
-    chunk: str = DEFAULT_CHUNK
-
-    @property
-    def name(self) -> str:
-        return self.family if self.chunk == DEFAULT_CHUNK else f"{self.family}:{self.chunk}"
-
-    @classmethod
-    def parse(cls, name: str) -> Self:
-        family, _, chunk = name.partition(":")
-        if family not in FAMILIES or (chunk or DEFAULT_CHUNK) not in CHUNK_NBYTES:
-            raise InputError(
-                f"unknown arm {name!r}: expected {STOCK}, or one of {', '.join(FAMILIES)}, "
-                f"optionally followed by :{', :'.join(CHUNK_NBYTES)}"
-            )
-        return cls(family, chunk or DEFAULT_CHUNK)
-
-
-def family_of(arm: str) -> str:
-    return STOCK if arm == STOCK else GlooArm.parse(arm).family
+LEAST_LEAD_NBYTES, MOST_LEAD_NBYTES = 256 << 10, 1 << 30
+# A probe reads a link a little low, and a connection must be able to catch up.
+PACING_GAIN = 1.05
 
 
 class Planner:
@@ -76,47 +26,86 @@ class Planner:
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        rates = topology.host_rates + (topology.uplink_rates if len(topology.uplink_rates) > 1 else ())
-        in_flight = min(rates) * (QUEUE_SECONDS + 4 * topology.cross_latency)
-        self._lead_nbytes = int(min(max(LEAST_LEAD_NBYTES, in_flight), MOST_LEAD_NBYTES))
+        slowest = min(link.rate for link in topology.uplinks)
+        self.in_flight_nbytes = slowest * 2 * topology.longest_latency
+        """What the slowest link carries in the longest round trip."""
+        lead_nbytes = slowest * QUEUE_SECONDS + 2 * self.in_flight_nbytes
+        self._lead_nbytes = int(min(max(LEAST_LEAD_NBYTES, lead_nbytes), MOST_LEAD_NBYTES))
         self._trees: dict[tuple[str, str, int], Trees] = {}
-        self._loads: dict[tuple, list[tuple[Plan, Load]]] = {}
+        self._loads: dict[tuple, Load] = {}
 
     def plan(self, arm: str, collective: str, root: int = 0) -> Plan:
         parsed = GlooArm.parse(arm)
-        name, chunk_nbytes = parsed.family, CHUNK_NBYTES[parsed.chunk]
-        key = name, collective, root
+        family, key = FAMILIES[parsed.family], (parsed.family, collective, root)
         if key not in self._trees:
-            self._trees[key] = FAMILIES[name].trees(collective, self.topology, root)
-        return Plan(
-            collective, self._trees[key], chunk_nbytes, 0 if FAMILIES[name].local else self._lead_nbytes
-        )
+            self._trees[key] = family.trees(collective, self.topology, root)
+        chunk_nbytes, lead_nbytes = CHUNK_NBYTES[parsed.chunk], 0 if family.local else self._lead_nbytes
+        return Plan(collective, self._trees[key], chunk_nbytes, lead_nbytes, parsed.connections, parsed.paced)
+
+    def connections(self, uses: Iterable[tuple[str, str]]) -> NDArray:
+        """counts[rank, peer]: how many these arms need for these collectives, whatever the root."""
+        counts, ranks = np.zeros((self.topology.size,) * 2, int), np.arange(self.topology.size)
+        for arm, collective in uses:
+            used = np.zeros(counts.shape, bool)
+            # Any root's tree has the edges of rank 0's, or of one other's in the case of a ring.
+            for root in (0, len(ranks) - 1) if collective in ROOTED else (0,):
+                used[ranks, (plan := self.plan(arm, collective, root)).trees.parents] = True
+            counts = np.maximum(
+                counts, (used | used.T) * self.connections_between(plan, ranks[:, None], ranks)
+            )
+        np.fill_diagonal(counts, 0)
+        return counts
+
+    def connections_between(self, plan: Plan, rank: NDArray | int, peer: NDArray | int) -> NDArray:
+        host_of = np.array(self.topology.host_of_rank)
+        far = np.rint(plan.connections * self._distances[host_of[rank], host_of[peer]]).astype(int)
+        return np.where(host_of[rank] == host_of[peer], 1, self.topology.interfaces * np.maximum(far, 1))
+
+    def pacing_rates(self, plan: Plan, rank: int) -> dict[int, float]:
+        """For each peer that it sends to over several connections: the pair's share of its tightest link."""
+        topology, rates = self.topology, {}
+        if plan.paced:
+            load, host_of = Load(plan.collective, plan.trees, topology), topology.host_of_rank
+            seconds = load.total / link_rates(topology)
+            for peer in np.flatnonzero(load.pairs[rank]).tolist():
+                if self._distances[host_of[rank], host_of[peer]] >= 0.5:
+                    ups, downs = topology.route(host_of[rank], host_of[peer])
+                    tightest = max(*seconds[0, ups], *seconds[1, downs])
+                    rates[peer] = float(PACING_GAIN * load.pairs[rank, peer] / tightest)
+        return rates
 
     def seconds(self, arm: str, collective: str, nbytes: int, network: Topology | None = None) -> float:
         """The arm's predicted time. `network` prices it on another topology than it was planned for."""
-        network = network or self.topology
-        key = family_of(arm), collective, network.host_of_rank, network.rack_of_host
-        if key not in self._loads:
-            plans = stock_plans(collective, network.size) if arm == STOCK else [self.plan(arm, collective)]
-            self._loads[key] = [(plan, Load(plan.collective, plan.trees, network)) for plan in plans]
-        if arm == STOCK:
-            return sum(load.seconds(plan, network, nbytes, GLOO) for plan, load in self._loads[key])
-        return self._loads[key][0][1].seconds(self.plan(arm, collective), network, nbytes, OURS)
+        priced, software = network or self.topology, GLOO if arm == STOCK else OURS
+        parts = self._parts(arm, collective, priced)
+        seconds = sum(load.seconds(plan, priced, nbytes, software) for plan, load in parts)
+        if network and parts[0][0].paced:  # it cannot go faster than it was planned to
+            return max(seconds, self.wire_seconds(arm, collective, nbytes) / PACING_GAIN)
+        return seconds
+
+    def wire_seconds(self, arm: str, collective: str, nbytes: int) -> float:
+        """What the arm's busiest link alone takes."""
+        parts = self._parts(arm, collective, self.topology)
+        return sum(load.wire_seconds(self.topology, nbytes) for _, load in parts)
 
     def arms(self, collective: str, nbytes: int) -> dict[str, float]:
         """Stock and every distinct plan for this message, with the predicted seconds of each."""
-        one_host = len(self.topology.host_names) == 1
         seen: list[Plan] = []
-        arms = [STOCK]
+        arms = []
         for name, family in FAMILIES.items():
-            if family.local and not one_host:
-                continue
-            for arm in (GlooArm(name, chunk).name for chunk in dict.fromkeys([DEFAULT_CHUNK, *CHUNK_NBYTES])):
-                plan = self.plan(arm, collective)
+            for chunk in (
+                () if family.local and self.topology.hosts > 1 else {DEFAULT_CHUNK: 0} | CHUNK_NBYTES
+            ):
+                plan = self.plan(GlooArm(name, chunk).name, collective)
                 if not any(_alike(plan, other, nbytes) for other in seen):
                     seen.append(plan)
-                    arms.append(arm)
-        return {arm: self.seconds(arm, collective, nbytes) for arm in arms}
+                    arms.append(self._with_connections(GlooArm(name, chunk), collective, nbytes))
+        best = min(arms, key=lambda arm: self.seconds(arm.name, collective, nbytes))
+        if count := best.connections * best.paced:  # no model knows what a long link does with a burst
+            counts = count // 2, min(2 * count, MOST_CONNECTIONS)
+            arms += [replace(best, connections=each) for each in counts]
+            arms += [replace(best, connections=each, paced=False) for each in (count, count // 2)]
+        return {arm: self.seconds(arm, collective, nbytes) for arm in (STOCK, *(arm.name for arm in arms))}
 
     def candidates(self, collective: str, nbytes: int) -> dict[str, Candidate]:
         predicted = self.arms(collective, nbytes)
@@ -124,9 +113,38 @@ class Planner:
             family: self._digest(family, collective) for family in set(map(family_of, predicted)) - {STOCK}
         }
         return {
-            arm: Candidate(seconds, family := family_of(arm), plans.get(family))
+            arm: Candidate(
+                seconds,
+                family := family_of(arm),
+                plans.get(family),
+                self.wire_seconds(arm, collective, nbytes),
+            )
             for arm, seconds in predicted.items()
         }
+
+    @cached_property
+    def _distances(self) -> NDArray:
+        """Between hosts, as shares of the longest latency."""
+        latencies = host_latencies(self.topology) + 1e-9 * (1 - np.eye(self.topology.hosts))
+        return latencies / (latencies.max() or 1)
+
+    def _parts(self, arm: str, collective: str, network: Topology) -> list[tuple[Plan, Load]]:
+        plans = stock_plans(collective, network.size) if arm == STOCK else [self.plan(arm, collective)]
+        layout = network.host_of_rank, network.parents, network.longest_latency
+        parts = []
+        for number, plan in enumerate(plans):
+            if (key := (arm.partition(":")[0], collective, number, layout)) not in self._loads:
+                self._loads[key] = Load(plan.collective, plan.trees, network)
+            parts.append((plan, self._loads[key]))
+        return parts
+
+    def _with_connections(self, arm: GlooArm, collective: str, nbytes: int) -> GlooArm:
+        """With the fewest whose windows hold twice what is in flight, if one does not."""
+        ((_, load),) = self._parts(arm.name, collective, self.topology)
+        seconds = max(load.wire_seconds(self.topology, nbytes), 2 * load.latency, 1e-9)
+        needed = 2 * load.in_flight * nbytes / self.topology.machine.window_nbytes / seconds
+        count = min(1 << max(0, int(np.ceil(needed)) - 1).bit_length(), MOST_CONNECTIONS)
+        return replace(arm, connections=count, paced=count > 1)
 
     def _digest(self, family: str, collective: str) -> int:
         """Of the trees, and of their shares to a few percent, which is as well as a probe can tell them."""

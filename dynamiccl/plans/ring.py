@@ -1,4 +1,4 @@
-"""A ring that visits each host and each rack once, and so crosses every link as little as a ring can."""
+"""A ring that visits each host and each switch once, and so crosses every link as little as a ring can."""
 
 from collections.abc import Sequence
 
@@ -10,15 +10,11 @@ from dynamiccl.plans.plan import REDUCING, ROOTED, Trees
 
 def ring(collective: str, topology: Topology, root: int) -> Trees:
     def place(rank: int) -> tuple:
-        host = topology.host_of_rank[rank]
-        rack = topology.rack_of_host[host]
-        # From the root outwards, slowest last: the end of a chain does not have to pass data on.
-        return (
-            (rack != topology.rack_of_host[topology.host_of_rank[root]], -topology.uplink_rates[rack], rack),
-            (host != topology.host_of_rank[root], -topology.host_rates[host], host),
-            (rank != root, rank),
-        )
+        # From rank 0 outwards, slowest last: the end of a chain does not have to pass data on.
+        path = topology.paths[topology.host_of_rank[rank]]
+        return [(node not in first, -topology.uplinks[node].rate, node) for node in path], rank
 
+    first = topology.paths[topology.host_of_rank[0]]
     order = sorted(range(topology.size), key=place)
     if collective in ROOTED:
         return chains(order, [root])

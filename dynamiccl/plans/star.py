@@ -10,7 +10,8 @@ def star(collective: str, topology: Topology, root: int) -> Trees:
     """Everything goes straight to one rank and straight back."""
     if collective in SHARDED:
         return direct(collective, topology, root)
-    return Trees.even(np.full((1, topology.size), root, np.int32))
+    centre = root if topology.hosts == 1 else 0  # or each root would need connections of its own
+    return Trees.even(np.full((1, topology.size), centre, np.int32)).rerooted(root)
 
 
 def direct(collective: str, topology: Topology, root: int) -> Trees:

@@ -49,8 +49,8 @@ class Reviewer(Protocol):
     def review(self, review: Review) -> Update:
         """Before the decision: finds out which arms there are."""
 
-    def prepare(self, decision: Decision, topology: Topology | None) -> None:
-        """Brings every rank's `setup` up to date for this decision, whose plans are for this map."""
+    def prepare(self, decision: Decision, source: CandidateSource | None) -> None:
+        """Brings every rank's `setup` up to date for this decision, whose arms are from this source."""
 
 
 class Backend(RoundServer, Protocol):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from statistics import median
 from time import perf_counter
 
@@ -65,17 +66,25 @@ def run(options: Options, collective: str, sizes: list[int], seconds: float, as_
 
 
 def caller(collective: str, nbytes: int) -> Callable[[], object]:
-    whole = torch.zeros(nbytes // 4)
-    part = torch.zeros(len(whole) // dist.get_world_size() if collective in SHARDED else 0)
+    # Random bits, which nothing on the way can compress. Repeated sums in place would end in zeros.
+    bits = partial(
+        torch.randint,
+        -(2**31),
+        2**31,
+        dtype=torch.int32,
+        generator=torch.Generator().manual_seed(dist.get_rank()),
+    )
+    whole = bits((nbytes // 4,))
+    part = bits((len(whole) // dist.get_world_size() if collective in SHARDED else 0,))
     # torch 2.13 renamed these, and warns of the old names.
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
     scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
     return {
-        "all_reduce": lambda: dist.all_reduce(whole),
+        "all_reduce": lambda: dist.all_reduce(whole, dist.ReduceOp.MAX),
         "all_gather": lambda: gather(whole, part),
         "reduce_scatter": lambda: scatter(part, whole),
         "broadcast": lambda: dist.broadcast(whole, 0),
-        "reduce": lambda: dist.reduce(whole, 0),
+        "reduce": lambda: dist.reduce(whole, 0, dist.ReduceOp.MAX),
     }[collective]
 
 

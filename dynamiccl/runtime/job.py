@@ -14,7 +14,7 @@ from dynamiccl.observe import Observers
 from dynamiccl.options import Options
 from dynamiccl.plans import STOCK
 from dynamiccl.runtime.arms import parse_arm
-from dynamiccl.runtime.warm_start import WarmStart
+from dynamiccl.runtime.warm_start import UNNAMED, WarmStart
 from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.events import Event
 
@@ -25,11 +25,16 @@ MOST_RANKS_IN_NAME = 8
 
 
 class Job(Context):
-    def __init__(self, options: Options, registry: "CollectorRegistry | None") -> None:
-        super().__init__(dist.get_rank(), dist.get_world_size())
+    def __init__(
+        self, options: Options, registry: "CollectorRegistry | None", group: dist.ProcessGroup
+    ) -> None:
+        """`group` is the default group, or else the first to be used."""
+        super().__init__(group.rank(), group.size())
         self.options, self.budget = options, Budget()
         self.warm_start = WarmStart(options.profile if self.rank == 0 else None)
         self._map: tuple[tuple[int, ...], Topology] | None = None
+        self._unnamed_map: Topology | None = None
+        self._summarizes = self.rank == 0
         self._observers: Observers | None = None
         with self.guard():
             local_rank = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or self.rank)
@@ -44,6 +49,9 @@ class Job(Context):
     def group_name(self, members: Members) -> str:
         # A job on GPUs often has a Gloo group of the same ranks too.
         ranks, suffix = members.ranks, "/nccl" if members.backend == "nccl" else ""
+        if members.by_hand:
+            self._summarizes |= members.rank == 0
+            return f"{UNNAMED} ({members.size})"
         if ranks == tuple(range(self.world_size)):
             return f"world{suffix}"
         if len(ranks) <= MOST_RANKS_IN_NAME:
@@ -54,12 +62,20 @@ class Job(Context):
         if self._observers:
             self._observers(event)
 
-    def share_map(self, ranks: tuple[int, ...], topology: Topology) -> None:
-        if self._map is None or len(ranks) >= len(self._map[0]):
-            self._map = ranks, topology
+    def share_map(self, members: Members, topology: Topology) -> None:
+        if members.by_hand:
+            self._unnamed_map = topology
+        elif self._map is None or members.size >= len(self._map[0]):
+            self._map = members.ranks, topology
 
-    def shared_map(self, ranks: tuple[int, ...]) -> Topology | None:
-        """What the widest group found out about these ranks."""
+    def shared_map(self, members: Members, hosts: tuple[str, ...]) -> Topology | None:
+        """What the widest group found out about these ranks, or the last built by hand about these hosts."""
+        if members.by_hand:
+            known = self._unnamed_map
+            return (
+                known if known and hosts == tuple(known.host_names[n] for n in known.host_of_rank) else None
+            )
+        ranks = members.ranks
         if self._map is None or not set(ranks) <= set(self._map[0]):
             return None
         position = {rank: index for index, rank in enumerate(self._map[0])}
@@ -78,7 +94,11 @@ class Job(Context):
             with self.guard():
                 self._observers.close()
             with self.guard():
-                if self.rank == 0 and self.options.summary == "on" and (summary := self._observers.summary()):
+                if (
+                    self._summarizes
+                    and self.options.summary == "on"
+                    and (summary := self._observers.summary())
+                ):
                     print(summary, file=sys.stderr, flush=True)
         if self.fallback and not self.fallback.announced:
             self.warn(f"ignoring {self.fallback.reason}")

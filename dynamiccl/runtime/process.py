@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import threading
 import weakref
+from collections.abc import MutableMapping
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.nccl import engine as nccl
 from dynamiccl.runtime.signals import Shielded
-from dynamiccl.runtime.store import open_directory
+from dynamiccl.runtime.store import lazy_directory, open_directory
 from dynamiccl.transport import sockets
 from dynamiccl.transport.threads import THREAD_NAME
 from dynamiccl.tuning import profile
@@ -42,12 +43,16 @@ class Process:
     def __init__(self, options: Options, registry: "CollectorRegistry | None") -> None:
         self.registry, self.options = registry, options
         self.job: Job | None = None
-        self._groups: dict[dist.ProcessGroup, Engines] = {}
+        self._groups: MutableMapping[dist.ProcessGroup, Engines] = weakref.WeakKeyDictionary()
+        self._stores: MutableMapping[Any, dist.Store] = weakref.WeakKeyDictionary()
+        """Of each Gloo backend, and of the group that it was given to."""
         self._retired: weakref.WeakKeyDictionary[dist.ProcessGroup, Engines] = weakref.WeakKeyDictionary()
         """Those that were destroyed, with their engines if calls were still under way."""
         self._engines: set[Group] = set()
-        self._interfaces: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
-        self._first_interface = sockets.gloo_interface()
+        self._interfaces: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[str, ...]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._first_interfaces = sockets.gloo_interfaces()
         self._directory: Directory | None = None
         self._harmless_threads: set[threading.Thread] = set()
         """Those that do not keep the groups alive at exit: our observers', and any that are older."""
@@ -55,6 +60,7 @@ class Process:
         self._stopped = False
         torch_api.check_addresses()
         operators.install(self._engine_of)
+        torch_api.after_new_gloo(self._stores.__setitem__)
         torch_api.after_new_backend(self._note_backend)
         torch_api.after_new_world(self._note_world)
         torch_api.before_shutdown(self._close_group)
@@ -75,7 +81,9 @@ class Process:
         self._options = options
 
     def _note_backend(self, group: dist.ProcessGroup, backend: Any) -> None:
-        self._interfaces[group] = sockets.gloo_interface()  # Gloo has just read it, and never will again
+        self._interfaces[group] = sockets.gloo_interfaces()  # Gloo has just read it, and never will again
+        if backend is not None and backend in self._stores:
+            self._stores[group] = self._stores[backend]
         nccl.note_backend(self.options, backend)
 
     def _note_world(self, world: dist.ProcessGroup | None, is_new: bool = True) -> None:
@@ -84,6 +92,8 @@ class Process:
         self._directory = (
             open_directory(world, may_have_left=not is_new) if world and world.size() > 1 else None
         )
+        if world and self.job:
+            self.job.rank, self.job.world_size = world.rank(), world.size()
         self._harmless_threads = _threads() if is_new else set()
 
     def _engine_of(self, group: dist.ProcessGroup, args: tuple) -> operators.Engine | None:
@@ -96,11 +106,11 @@ class Process:
 
     def _open(self, group: dist.ProcessGroup, device_type: str) -> operators.Engine | None:
         ranks = torch_api.global_ranks(group)
-        if ranks is None or group in self._retired or self._stopped or self.options.mode == "off":
+        if group in self._retired or self._stopped or self.options.mode == "off":
             return self._retired.get(group, {}).get(device_type)
         engines = self._groups.setdefault(group, {})
         if device_type not in engines:
-            backend = torch_api.backend_of(group, device_type) if len(ranks) > 1 else None
+            backend = torch_api.backend_of(group, device_type) if group.size() > 1 else None
             # Gloo serves CUDA tensors too, in the same order of calls, so one engine takes both.
             twins = [each for each in engines.values() if each and each.engine.stock is backend]
             engines[device_type] = twins[0] if twins else None
@@ -108,14 +118,23 @@ class Process:
                 if backend and not twins and (engine := self._new_engine(group, ranks, backend)):
                     self._engines.add(engine)
                     engines[device_type] = Shielded(engine)
+                    if ranks is None:  # it ends when the script lets go of it
+                        weakref.finalize(group, self._let_go, engine).atexit = False
             except Exception as error:  # the peers find that this rank does not join, and stay on stock too
                 self._stopped = True
                 log_error(error)
                 logger.warning("dynamiccl: running on stock, because of %r", error)
         return engines[device_type]
 
-    def _new_engine(self, group: dist.ProcessGroup, ranks: tuple[int, ...], backend: Any) -> Group | None:
-        is_gloo = isinstance(backend, dist.ProcessGroupGloo)
+    def _new_engine(
+        self, group: dist.ProcessGroup, ranks: tuple[int, ...] | None, backend: Any
+    ) -> Group | None:
+        """A group that was built by hand has no global `ranks`."""
+        is_gloo, directory = isinstance(backend, dist.ProcessGroupGloo), self._directory
+        if ranks is None:
+            if not is_gloo:
+                return None
+            directory = lazy_directory(self._stores[group]) if group in self._stores else None
         transport = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")
         if torch_api.is_checked(backend):
             obstacle = "TORCH_DISTRIBUTED_DEBUG=DETAIL must see every call"
@@ -125,22 +144,27 @@ class Process:
             obstacle = None
         elif not (obstacle := nccl.unsupported(group)):
             return None
-        job = self._job()
-        if obstacle or self._directory is None:
-            if job.rank == 0:
-                job.warn(f"running on stock, because {obstacle or 'the job has no store'}")
+        job = self._job(group)
+        if obstacle or directory is None:
+            if (job.rank if ranks else group.rank()) == 0:
+                lack = (
+                    "the job has no store"
+                    if ranks
+                    else "a group was built by hand before dynamiccl was enabled"
+                )
+                job.warn(f"running on stock, because {obstacle or lack}")
             return None
         kind = "nccl" if nccl.serves(backend) else "gloo"
-        interface = self._interfaces.get(group, self._first_interface)
-        members = Members(
-            ranks, group.rank(), kind, group.group_name, interface, job.options_for(kind).shared()
-        )
-        return (nccl.NcclEngine if kind == "nccl" else GlooEngine)(job, members, self._directory, backend)
+        interfaces = self._interfaces.get(group, self._first_interfaces)
+        name, settings = group.group_name if ranks else "", job.options_for(kind).shared()
+        own_ranks = ranks or tuple(range(group.size()))
+        members = Members(own_ranks, group.rank(), kind, name, interfaces, settings, by_hand=not ranks)
+        return (nccl.NcclEngine if kind == "nccl" else GlooEngine)(job, members, directory, backend)
 
-    def _job(self) -> Job:
+    def _job(self, group: dist.ProcessGroup) -> Job:
         if self.job is None:
             before = _threads()
-            self.job = Job(self.options, self.registry)
+            self.job = Job(self.options, self.registry, dist.group.WORLD or group)
             self._harmless_threads |= _threads() - before
             # A forked worker of multiprocessing runs these and not atexit's handlers.
             multiprocessing.util.Finalize(None, self._exit_worker, exitpriority=0)
@@ -174,6 +198,8 @@ class Process:
         with engine.job.guard():
             engine.close(wait)
         self._engines.discard(engine)
+        if engine.members.by_hand:
+            engine.directory.close()
         if not self._engines:
             engine.job.rest()
 
@@ -192,7 +218,8 @@ class Process:
         engines = list(self._engines)
         waits = waits and not any(engine.blocks_a_caller for engine in engines)
         settled = [engine.settle(math.inf if waits else GRACE_SECONDS / len(engines)) for engine in engines]
-        self._stopped, self._groups = True, {}
+        self._stopped = True
+        self._groups.clear()
         self._retired.clear()
         for engine, is_settled in zip(engines, settled, strict=True):
             engine.retired, engine.abandoned = True, not is_settled
@@ -209,8 +236,8 @@ class Process:
         if self.job:
             self.job.pool.abandon()
         # Kept alive, because Gloo's destructor would wait for threads that the child does not have.
-        self._inherited = self._groups, self._engines, self.job, self._directory
-        self._groups = {group: {"cpu": None, "cuda": None} for group in self._groups}
+        self._inherited = dict(self._groups), self._engines, self.job, self._directory
+        self._groups.update({group: {"cpu": None, "cuda": None} for group in self._groups})
         self._retired.clear()
         self.job, self._directory, self._engines, self._lock = None, None, set(), threading.RLock()
 

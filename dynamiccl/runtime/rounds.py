@@ -10,7 +10,7 @@ from dynamiccl.control.messages import RankReport
 from dynamiccl.debug import logger
 from dynamiccl.plans import Planner
 from dynamiccl.plans.candidates import CandidateSource
-from dynamiccl.runtime.backend import Backend, Review, Update
+from dynamiccl.runtime.backend import Backend, Map, Review, Update
 from dynamiccl.runtime.job import Job
 from dynamiccl.tuning.events import Probed, Started, Suspended
 from dynamiccl.tuning.intervals import Batch, Decision
@@ -38,8 +38,7 @@ class Rounds:
         )
 
     def decide(self, batch: Batch, reports: list[RankReport], paused: bool) -> Decision:
-        cpu_seconds, own, tuner = time.thread_time(), reports[0].clock, self._tuner
-        self._coordinator.read_clocks(each.rank for each in reports[1:] if not own or each.clock != own)
+        cpu_seconds, tuner = time.thread_time(), self._tuner
         tuner.learn(self._merge(batch, reports))
         due = tuner.probe_due()
         statuses = [each.status and each.status.backend for each in reports]
@@ -47,13 +46,19 @@ class Rounds:
         update = self._reviewer.review(Review(statuses, paused, bool(due), best))
         if update.pause or update.map:
             logger.debug("%s: %s, because %s", self._name, update.map or "pausing", due or "a map is at hand")
+        elif corrected := tuner.probes.corrected_map():
+            logger.debug(
+                "%s: the job's traffic shows that its long links are faster than the map", self._name
+            )
+            update = update._replace(map=Map(corrected))
         self._apply(update)
         # The first decision knows no step yet, so its many timed calls should not put off the second.
         ratio = self._reviewer.least_untimed_ratio if self._round_seconds else 0
         decision = tuner.decide(pause=update.pause, least_untimed_ratio=ratio)
-        self._reviewer.prepare(decision, self._tuner.probes.topology)
+        self._reviewer.prepare(decision, self._tuner.source)
         # The least of late, because a round that planned or probed says nothing of the others.
-        seconds = time.thread_time() - cpu_seconds + 2 * max(self._coordinator.clocks.round_trips)
+        waking_seconds = max(0.0, max(self._coordinator.clocks.round_trips) - tuner.probes.round_trip_seconds)
+        seconds = time.thread_time() - cpu_seconds + 2 * waking_seconds
         self._round_seconds = min(seconds, 1.2 * self._round_seconds or seconds)
         if self._job.warm_start.due(self._name):
             self._keep_profile()
@@ -119,6 +124,8 @@ class Rounds:
             calls,
             waits(times[:, timed, 0]),
             self._round_seconds,
+            max(self._coordinator.clocks.round_trips),
+            batch.depth,
             deterministic=any(status.deterministic for status in statuses),
             halted=f"{self._job.options.stop_file} exists"
             if any(each.stopped for each in statuses)

@@ -44,6 +44,7 @@ attrgetter(
     "distributed_c10d._update_default_pg",
     "ProcessGroupGloo.options",
     "ProcessGroupGloo._Options._timeout",
+    "ProcessGroupGloo._Options._threads",
     "distributed_c10d._world.pg_group_ranks",
 )(dist)
 _begin_event = torch.autograd._record_function_with_args_enter
@@ -118,6 +119,18 @@ def after_new_backend(hook: Callable[[dist.ProcessGroup, Any], None]) -> None:
     dist.ProcessGroup._register_backend = method  # type: ignore[method-assign, assignment]
 
 
+def after_new_gloo(hook: Callable[[Any, dist.Store], None]) -> None:
+    """The hook gets each ProcessGroupGloo, and the store through which its ranks met."""
+    original = dist.ProcessGroupGloo.__init__
+
+    @wraps(original)
+    def method(backend: Any, *args: Any, **keywords: Any) -> None:
+        original(backend, *args, **keywords)
+        hook(backend, args[0] if args else keywords["store"])
+
+    dist.ProcessGroupGloo.__init__ = method  # type: ignore[method-assign, assignment]
+
+
 def after_new_world(hook: Callable[[dist.ProcessGroup | None], None]) -> None:
     """The hook gets the default group from `init_process_group`, and None from `destroy_process_group`."""
     original = distributed_c10d._update_default_pg
@@ -131,7 +144,7 @@ def after_new_world(hook: Callable[[dist.ProcessGroup | None], None]) -> None:
 
 
 def global_ranks(group: dist.ProcessGroup) -> tuple[int, ...] | None:
-    """None for a group that torch.distributed did not make, or has destroyed."""
+    """None for a group that was built by hand, or that torch.distributed has destroyed."""
     ranks = _world.pg_group_ranks.get(group)
     return tuple(sorted(ranks, key=ranks.__getitem__)) if ranks and len(ranks) == group.size() else None
 
@@ -150,6 +163,10 @@ def is_checked(backend: Any) -> bool:
 
 def timeout_seconds(backend: Any) -> float:
     return backend.options._timeout.total_seconds()
+
+
+def threads(backend: Any) -> int:
+    return backend.options._threads
 
 
 def disconnected_peers(backend: Any, peers: Sequence[int]) -> list[int]:

@@ -10,6 +10,8 @@ from dynamiccl.tuning.profile import GroupProfile, Profile, load_profile, save_p
 
 # A job that is killed runs no exit handler, so the file is also written as it goes: soon, then seldom.
 FIRST_SAVE_SECONDS, LONGEST_GAP_SECONDS = 5.0, 300.0
+UNNAMED = "unnamed"
+"""Begins the name of a group that was built by hand. Its ranks are its own, and may move."""
 
 
 class WarmStart:
@@ -33,9 +35,12 @@ class WarmStart:
     ) -> GroupProfile | None:
         with self._lock:
             stored = self._groups.get((group, backend))
+            if group.startswith(UNNAMED):
+                return stored if stored and stored.hosts == hosts else None
             homes = {
                 rank: host
                 for each in self._groups.values()
+                if not each.group.startswith(UNNAMED)
                 for rank, host in zip(each.ranks, each.hosts, strict=True)
             }
             moved = any(homes.get(rank, host) != host for rank, host in zip(ranks, hosts, strict=True))

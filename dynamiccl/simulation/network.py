@@ -1,20 +1,22 @@
-"""A world of hosts and racks: the live discovery maps it, the live planner plans and prices each arm."""
+"""A world of hosts and switches: the live discovery maps it, the live planner plans and prices each arm."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import cache, lru_cache
 from random import Random
 
 from dynamiccl.constants import TUNING
-from dynamiccl.network.discovery import Flow, Pair, discover
+from dynamiccl.network.discovery import discover
+from dynamiccl.network.flows import Flow, Pair
 from dynamiccl.network.scenario import Scenario
 from dynamiccl.network.topology import Topology
 from dynamiccl.observe.wording import network_text
 from dynamiccl.plans import Planner
+from dynamiccl.plans.arms import family_of
 from dynamiccl.plans.candidates import Candidate
-from dynamiccl.plans.planner import family_of
 from dynamiccl.simulation.world import Probe, World
 from dynamiccl.tuning.intervals import size_class
-from dynamiccl.tuning.probe_scheduler import probe_seconds
+from dynamiccl.tuning.probe_scheduler import test_seconds
 
 # A planner's memory grows with the square of the ranks, so only its answers are kept for good.
 KEPT_PLANNERS = 4
@@ -66,33 +68,43 @@ class NetworkWorld(World):
         )
 
 
+class SimulatedMeter:
+    def __init__(self, network: Topology) -> None:
+        self._network = network
+        self.tests: list[list[Pair]] = []
+        self.seconds, self.nbytes = TUNING.connect_seconds, 0.0
+
+    def latencies(self, pairs: list[Pair]) -> list[float]:
+        return [self._network.path_latency(*pair) for pair in pairs]
+
+    def flows(self, pairs: list[Pair], one_way: bool = False) -> list[list[Flow]]:
+        self.tests.append(pairs)
+        flows = share_links(self._network, pairs)
+        flows = [flow._replace(back=0.0) for flow in flows] if one_way else flows
+        self.seconds += (seconds := test_seconds(2 * max(self.latencies(pairs))))
+        self.nbytes += seconds * sum(flow.there + flow.back for flow in flows)
+        return [flows]
+
+
 def _probe(network: Topology) -> Probe:
-    tests: list[list[Flow]] = []
-
-    def measure(pairs: list[Pair], precise: bool) -> list[Flow]:
-        tests.append(share_links(network, pairs))
-        return tests[-1]
-
-    found = discover(network.host_of_rank, network.host_names, measure)
-    nbytes = 2 * TUNING.test_seconds * sum(flow.rate for flows in tests for flow in flows)
-    return Probe(found, probe_seconds(len(tests)), round(nbytes))
+    found = discover(network.host_of_rank, network.host_names, meter := SimulatedMeter(network))
+    found = replace(found, interfaces=network.interfaces, machine=network.machine)
+    return Probe(found, meter.seconds, round(meter.nbytes))
 
 
 def share_links(network: Topology, pairs: list[Pair]) -> list[Flow]:
     """What simultaneous flows get when each link is shared fairly among those that can use their share."""
-    spare = [*network.host_rates, *network.uplink_rates]
-    paths = {}
-    for number, pair in enumerate(pairs):
-        uplinks = {len(network.host_rates) + network.rack_of_host[host] for host in pair}
-        paths[number] = [*pair, *uplinks] if len(uplinks) > 1 else [*pair]
-    flows = {}
+    spare = [rate for link in network.uplinks for rate in (link.up, link.down)]
+    routes = (network.route(*way) for a, b in pairs for way in ((a, b), (b, a)))
+    paths = dict(enumerate([2 * n for n in ups] + [2 * n + 1 for n in downs] for ups, downs in routes))
+    rates = {}
     while paths:
         users = Counter(link for path in paths.values() for link in path)
         shares = {link: spare[link] / count for link, count in users.items()}
         rate = min(shares.values())
         for number, path in list(paths.items()):
             if any(shares[link] == rate for link in path):
-                flows[number] = Flow(rate, rate, network.cross_latency if len(path) > 2 else network.latency)
+                rates[number] = rate
                 for link in paths.pop(number):
                     spare[link] -= rate
-    return [flows[number] for number in range(len(pairs))]
+    return [Flow(rates[2 * number], rates[2 * number + 1]) for number in range(len(pairs))]

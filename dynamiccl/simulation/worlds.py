@@ -58,7 +58,7 @@ def _measured(source: Source | None, path: Path) -> tuple[Scenario, Topology]:
     if scenario.replay:
         raise InputError(f"{scenario.name}: a replay has no network for the profile's to replace")
     try:
-        scenario.check_links(len(topology.host_names), len(topology.uplink_rates))
+        scenario.check_links(topology.hosts, topology.root - topology.hosts)
     except ValueError as error:
         raise InputError(f"{scenario.name} on the network of {path}: {error}") from None
     return scenario.model_copy(update={"name": f"{scenario.name} on {path.name}"}), topology

@@ -1,81 +1,85 @@
-"""One rank's part in a probe: both ends of each link send as fast as they can, and note what arrives."""
+"""One rank's part in a bandwidth test: it sends all that it can, and notes what comes.
+
+The connections are the test's own, so nothing is framed, and what comes is dropped without being copied. The
+kernel counts what arrives, so a rank that is slow to read still has true readings.
+"""
 
 import math
 import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from dynamiccl.debug import ignored
-from dynamiccl.transport.executor import Steps
-from dynamiccl.transport.links import LARGEST_CHUNK_NBYTES, SocketLink, Stream
+from dynamiccl.transport import tcp
 
-MOST_READINGS = 48
-UNSENT_NBYTES = 128 << 10
-# A chunk that has begun must be finished, so each is small beside what the link has carried so far.
-SMALLEST_CHUNK_NBYTES, CHUNK_SHARE = 16 << 10, 1 / 16
-_TCP_NOTSENT_LOWAT = 25  # Linux's number, which conda-forge's Python has no name for
-
-Readings = list[tuple[float, int]]
-"""Times on this rank's clock, and the bytes that had come by each."""
+BLOCK_NBYTES = 1 << 20
+READINGS = 24
+POLL_SECONDS = 0.05
+# A rank that runs, or waits for a core, for this share of a test is what limits it.
+BUSY_SHARE = 0.7
 
 
-class LinkTest:
-    """The traffic on one link. An empty chunk ends it."""
+class FlowTest:
+    """The traffic with one peer. It lasts `seconds` from the peer's first bytes, which may be late."""
 
-    def __init__(self, link: SocketLink, stream: Stream, seconds: float) -> None:
-        self.link, self.stream, self._seconds = link, stream, seconds
-        self.sending = self.receiving = True
-        self._readings: Readings = []
-        self._sent_nbytes = self._received_nbytes = 0
-        self._chunk_nbytes = SMALLEST_CHUNK_NBYTES
-        self._stop = math.inf
+    def __init__(self, connections: Sequence[socket.socket], sends: bool) -> None:
+        self.connections, self._sends = connections, sends
+        self.stop = math.inf
+        self.readings: list[tuple[float, int]] = []
+        """Times on this rank's clock, and the bytes that had come by each."""
+        self._read_nbytes = 0
 
-    @property
-    def readings(self) -> Readings:
-        readings = self._readings
-        return [*readings[: -1 : 1 + len(readings) // MOST_READINGS], readings[-1]]
+    def advance(self, connection: socket.socket, events: int, block: bytearray, seconds: float) -> int:
+        """Returns the events that the connection waits for next."""
+        with suppress(BlockingIOError):
+            if events != select.POLLOUT:
+                if not (count := connection.recv_into(block, 0, socket.MSG_TRUNC)):
+                    raise ConnectionResetError("the peer closed the connection")
+                self._read_nbytes += count
+                self.stop = min(self.stop, time.perf_counter() + seconds)
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, len(block) // 2)
+            if events & select.POLLOUT:
+                # One byte tells a peer that sends alone that this end has begun.
+                connection.send(block if self._sends else b"\0", socket.MSG_NOSIGNAL)
+        return select.POLLIN | select.POLLOUT * self._sends
 
-    def advance(self, filler: memoryview) -> bool:
-        """Returns whether a chunk came or went."""
-        link, moved = self.link, False
-        if self.receiving:
-            before = link.received_nbytes
-            chunk = link.receive(self.stream, len(filler), None)
-            if (count := link.received_nbytes - before) or chunk is not None:
-                self._received_nbytes += count
-                self._readings.append((now := time.perf_counter(), self._received_nbytes))
-                # From the peer's first bytes, because it may have started late.
-                self._stop = min(self._stop, now + self._seconds)
-            if chunk is not None:
-                self.receiving, moved = len(chunk) > 0, True
-        if self.sending and link.can_send and link.send(self.stream, filler[: self._chunk_nbytes]):
-            self.sending, moved = self._chunk_nbytes > 0, True
-            self._sent_nbytes += self._chunk_nbytes
-            wanted = min(max(SMALLEST_CHUNK_NBYTES, int(CHUNK_SHARE * self._sent_nbytes)), len(filler))
-            self._chunk_nbytes = wanted if time.perf_counter() < self._stop else 0
-        elif self.sending:
-            link.queue(self.stream)
-        return moved
+    def read(self) -> None:
+        if self.stop < math.inf:
+            arrived = sum(map(tcp.arrived_nbytes, self.connections)) or self._read_nbytes
+            self.readings.append((time.perf_counter(), arrived))
 
 
-def bandwidth_test(flows: Sequence[LinkTest]) -> Steps:
-    filler = memoryview(bytes(LARGEST_CHUNK_NBYTES))
-    try:
+def run_tests(flows: Sequence[FlowTest], seconds: float, interrupted: Callable[[], bool]) -> bool:
+    """Returns whether this rank's core was the limit."""
+    block, poller, owners = bytearray(BLOCK_NBYTES), select.poll(), {}
+    for flow in flows:
+        for connection in flow.connections:
+            owners[connection.fileno()] = flow, connection
+            poller.register(connection, select.POLLIN | select.POLLOUT)
+    began, busy_seconds, due = time.perf_counter(), _busy_seconds(), 0.0
+    while (now := time.perf_counter()) < max(flow.stop for flow in flows):
+        if interrupted():
+            raise InterruptedError("the round has ended")
+        for descriptor, events in poller.poll(1000 * min(max(0.0, due - now), POLL_SECONDS)):
+            flow, connection = owners[descriptor]
+            try:
+                poller.modify(descriptor, flow.advance(connection, events, block, seconds))
+            except OSError:  # a peer that has finished resets its connections
+                poller.unregister(descriptor)
+                flow.stop = min(flow.stop, now)
         for flow in flows:
-            flow.link.wake()
-            # Or a slow link would take long to drain what the kernel had accepted.
-            flow.link.connection.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_NBYTES)
-        while busy := [flow for flow in flows if flow.sending or flow.receiving]:
-            if sum(flow.advance(filler) for flow in busy):
-                for flow in busy:  # or one that never has to wait would keep the others from being polled
-                    flow.link.wake()
-            else:
-                yield {
-                    flow.link: flow.sending * select.POLLOUT | flow.receiving * select.POLLIN for flow in busy
-                }
-    finally:
-        for flow in flows:
-            flow.link.forget(flow.stream)
-            with ignored(OSError):
-                flow.link.connection.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, 0)
+            if not flow.readings or due <= now < flow.stop:
+                flow.read()
+        due = now + seconds / READINGS if now >= due else due
+    return _busy_seconds() - busy_seconds > BUSY_SHARE * (time.perf_counter() - began)
+
+
+def _busy_seconds() -> float:
+    """For which this thread has run or, where the kernel says so, waited to run."""
+    waited = 0.0
+    with ignored(OSError):
+        waited = 1e-9 * int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+    return time.thread_time() + waited

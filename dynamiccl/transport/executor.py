@@ -1,7 +1,7 @@
-"""The one executor: advances the plans and probes of all of a process's groups, and alone uses the links.
+"""The one executor: advances the plans of all of a process's groups, and alone uses the links.
 
-Each group's tasks run in order, and different groups' side by side. One thread at a time does the work:
-a caller that would only wait anyway, or else one of the pool's.
+Each group's tasks start and end in order, and different groups' run side by side. One thread at a time
+does the work: a caller that would only wait anyway, or else one of the pool's.
 """
 
 import select
@@ -9,11 +9,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from dynamiccl.debug import log_error
-from dynamiccl.transport.links import Link, Traffic
+from dynamiccl.transport.links import SLOTS, Link, Traffic
 from dynamiccl.transport.loop import Alarm
 from dynamiccl.transport.threads import Function, Pool
 
@@ -30,7 +31,12 @@ class Task:
     steps: Steps
     end: Callable[[BaseException | None], Function | None]
     """Gets the error, if any, and must not wait. What it returns may, as users' callbacks do."""
+    backlog: Callable[[], float] | None = None
+    """What it has left to move, as a share of what fills the network. Later tasks start while the backlogs
+    before them add up to less than 1, so that a long link does not idle. With None, they wait for its end."""
     cancelled: BaseException | None = None
+    finished: bool = False
+    error: BaseException | None = None
 
 
 class Executor:
@@ -47,7 +53,7 @@ class Executor:
         with self._lock:
             (queue := self._queues.setdefault(task.channel, deque())).append(task)
             driven, self._driven = self._driven, True
-            if driven and len(queue) == 1:
+            if driven and (len(queue) == 1 or task.backlog):
                 self._alarm.ring()
         if not (driven or can_drive):
             self._pool.submit(self.drive, urgent=True)
@@ -93,25 +99,26 @@ class Executor:
 
     def _advance(self, own: Task | None) -> dict[Task, BaseException | None]:
         """Returns as soon as some tasks have ended, with the error of each."""
-        ended: dict[Task, BaseException | None] = {}
         with np.errstate(all="ignore"):  # inf and NaN are results, as they are under stock
             while True:
                 with self._lock:
-                    tasks = [queue[0] for queue in self._queues.values()]
+                    queues = [list(islice(queue, SLOTS)) for queue in self._queues.values()]
                 activity, ready = self.traffic.activity, False
                 masks: dict[Link, int] = {}
-                for task in tasks:
-                    try:
-                        waits = task.steps.throw(task.cancelled) if task.cancelled else next(task.steps)
-                    except StopIteration:
-                        ended[task] = None
-                    except BaseException as error:
-                        log_error(error)
-                        ended[task] = error.with_traceback(None)
-                    else:
-                        ready |= waits is None
-                        for link, mask in (waits or {}).items():
-                            masks[link] = masks.get(link, 0) | mask
+                tasks: list[Task] = []
+                ended: dict[Task, BaseException | None] = {}
+                for queue in queues:
+                    backlog = 0.0
+                    for task in queue:
+                        if not task.finished:
+                            tasks.append(task)
+                            ready |= _step(task, masks)
+                        if task.finished and task is queue[0]:
+                            ended[task] = task.error
+                        elif not task.finished:
+                            backlog += task.backlog() if task.backlog else 1
+                        if backlog >= 1 or task in ended:
+                            break
                 if ended:
                     return ended
                 try:
@@ -134,3 +141,19 @@ class Executor:
         for link in masks:
             if link.descriptor in events:
                 link.wake(events[link.descriptor])
+
+
+def _step(task: Task, masks: dict[Link, int]) -> bool:
+    """Adds what the task waits for to `masks`. Returns whether it can go on without waiting."""
+    try:
+        waits = task.steps.throw(task.cancelled) if task.cancelled else next(task.steps)
+    except StopIteration:
+        task.finished = True
+    except BaseException as error:
+        log_error(error)
+        task.finished, task.error = True, error.with_traceback(None)
+    else:
+        for link, mask in (waits or {}).items():
+            masks[link] = masks.get(link, 0) | mask
+        return waits is None
+    return False

@@ -8,18 +8,23 @@ import select
 import socket
 import struct
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dynamiccl.debug import ignored, log_error
+from dynamiccl.transport import tcp
 from dynamiccl.transport.sockets import CLOSED, MISMATCH, PeerError
-from dynamiccl.transport.tcp import avoid_bbr
 
 LARGEST_CHUNK_NBYTES = 1 << 20
 # Waking for every packet of a slow link would take the CPU from the job.
 LOW_WATER_NBYTES = 256 << 10
 ABORT = 1 << 63
 """A tag with this bit says that nothing more will come on the channel, because the rank in it is lost."""
+SLOTS = 8
+"""How many of a group's calls can run at once. Each has a channel of its own: the group's, plus its slot."""
+SLOT_SHIFT = 56
+# What a connection commits to beyond its current chunk, where a peer has several to choose from.
+UNSENT_NBYTES = 128 << 10
 _HEADER = struct.Struct("!QQI")
 
 
@@ -45,14 +50,22 @@ class Stream:
 _NOBODY = Stream(0, 0, 1)
 
 
+def slot_channel(channel: int, slot: int) -> int:
+    return channel + (slot % SLOTS << SLOT_SHIFT)
+
+
 class LinkError(Exception):
-    def __init__(self, link: "Link", problem: str, lost_rank: int | None = None) -> None:
+    def __init__(
+        self, link: "Link", problem: str, lost_rank: int | None = None, orderly: bool = False
+    ) -> None:
         super().__init__(problem)
         self.link, self.problem, self.lost_rank = link, problem, lost_rank
+        self.orderly = orderly
+        """The peer closed the connection, and all that it had sent has come."""
 
 
-def blame(error: LinkError, links: Mapping[int, "Link"]) -> PeerError:
-    peers = [peer for peer, link in links.items() if link is error.link]
+def blame(error: LinkError, links: Mapping[int, Sequence["Link"]]) -> PeerError:
+    peers = [peer for peer, each in links.items() if error.link in each]
     return PeerError(peers if error.lost_rank is None else [error.lost_rank], error.problem)
 
 
@@ -145,26 +158,40 @@ class Link:
             raise LinkError(self, MISMATCH)
 
     def _set_aside(self, channel: int, tag: int, chunk: memoryview) -> None:
-        if channel in self._traffic.channels:
+        if channel % (1 << SLOT_SHIFT) in self._traffic.channels:
             self.early.setdefault(channel, deque()).append((tag, chunk))
 
 
 class SocketLink(Link):
     def __init__(self, connection: socket.socket, traffic: Traffic) -> None:
         super().__init__(connection, traffic)
-        with ignored(OSError):
-            avoid_bbr(connection)
-        self.received_nbytes = 0
+        tcp.choose_congestion_control(connection)
+        tcp.keep_alive(connection)
+        if tcp.latency_seconds(connection) >= tcp.NEAR_SECONDS:
+            tcp.open_receive_window(connection)
+        self._settings: tuple[bool, float | None] = False, None
         self._unsent: list[memoryview] = []
         self._sender: Stream | None = None
         self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(b"")
         self._header_nbytes = self._body_nbytes = 0
         """How much of each has come."""
         self._body: memoryview | None = None
-        self._channel = self._tag = 0
+        self._channel = self._tag = self._nbytes = 0
         self._reader: Stream | None = None
         """The call that last read a header of its own, and so the owner of `_body` if it is anyone's."""
         self._wanted_nbytes = self._low_water_nbytes = 1
+
+    def configure(self, is_one_of_several: bool, pacing_rate: float | None) -> None:
+        if (is_one_of_several, pacing_rate) != self._settings:
+            self._settings = is_one_of_several, pacing_rate
+            tcp.limit_unsent(self.connection, UNSENT_NBYTES * is_one_of_several)
+            tcp.pace(self.connection, pacing_rate)
+
+    def next_tag(self, stream: Stream) -> int | None:
+        """Of the chunk that `receive` would give, if it has begun to come."""
+        if early := self.early.get(stream.channel):
+            return early[0][0]
+        return self._tag if self.can_receive and self._reach(stream, 1) else None
 
     def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
         if self._sender is not stream:
@@ -228,52 +255,63 @@ class SocketLink(Link):
             return 0
         except OSError as error:
             log_error(error)
-            count = 0
+            raise LinkError(self, CLOSED) from None
         if not count:
-            raise LinkError(self, CLOSED)
+            raise LinkError(self, CLOSED, orderly=True)
         self._traffic.activity += 1
-        self.received_nbytes += count
         return count
 
     def _receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
+        # Until a tag is checked, wake for any byte: a peer that disagrees may send less.
+        if not self._reach(stream, nbytes if self._reader is stream else 1):
+            return None
+        if self._body is None:
+            self._check(stream, self._tag, self._nbytes, nbytes)
+            if place is None and len(self._scratch) < self._nbytes:
+                self._scratch = memoryview(bytearray(self._nbytes))
+            self._begin_body(stream, (self._scratch if place is None else place)[: self._nbytes])
+        if (body := self._fill_body(stream)) is not None and self._reader is not stream:
+            self._check(stream, self._tag, len(body), nbytes)  # it was begun for another call's sake
+            if place is not None:
+                place[:] = body
+        return body
+
+    def _reach(self, stream: Stream, expected_nbytes: int) -> bool:
+        """Sets other channels' chunks aside. Returns whether the header of one of this channel's has come."""
         while True:
-            if (body := self._body) is None:
+            if self._body is None:
                 if self._header_nbytes < _HEADER.size:
                     self._header_nbytes += self._read([self._header[self._header_nbytes :]])
                 if self._header_nbytes < _HEADER.size:
-                    # Until a tag is checked, wake for any byte: a peer that disagrees may send less.
-                    return self._block(stream, nbytes if self._reader is stream else 1)
-                body = self._begin_body(stream, nbytes, place)
-            if missing := len(body) - self._body_nbytes:
-                count = self._read([body[self._body_nbytes :], self._header])
-                if count < missing:
-                    self._body_nbytes += count
-                    return self._block(stream, missing - count)
-                self._header_nbytes = count - missing
-            self._body = None
-            if self._channel != stream.channel:
-                if self._reader:  # it may be in `_scratch`
-                    self._scratch = memoryview(b"")
-                self._set_aside(self._channel, self._tag, body)
-                continue
-            if self._reader is not stream:  # it was begun for another call's sake
-                self._check(stream, self._tag, len(body), nbytes)
-                if place is not None:
-                    place[:] = body
-            return body
+                    self._block(stream, expected_nbytes)
+                    return False
+                self._channel, self._tag, self._nbytes = _HEADER.unpack(self._header)
+            if self._channel == stream.channel:
+                return True
+            if self._body is None:
+                self._begin_body(None, memoryview(bytearray(self._nbytes)))
+            if (body := self._fill_body(stream)) is None:
+                return False
+            if self._reader:  # it may be in `_scratch`
+                self._scratch = memoryview(b"")
+            self._set_aside(self._channel, self._tag, body)
 
-    def _begin_body(self, stream: Stream, most_nbytes: int, place: memoryview | None) -> memoryview:
-        self._channel, self._tag, nbytes = _HEADER.unpack(self._header)
-        if self._channel == stream.channel:
-            self._check(stream, self._tag, nbytes, most_nbytes)
-            if place is None and len(self._scratch) < nbytes:
-                self._scratch = memoryview(bytearray(nbytes))
-            self._reader, body = stream, (self._scratch if place is None else place)[:nbytes]
-        else:
-            self._reader, body = None, memoryview(bytearray(nbytes))
-        self._body, self._header_nbytes, self._body_nbytes = body, 0, 0
+    def _begin_body(self, reader: Stream | None, body: memoryview) -> None:
+        self._reader, self._body, self._header_nbytes, self._body_nbytes = reader, body, 0, 0
+
+    def _fill_body(self, stream: Stream) -> memoryview | None:
+        """Returns it once it is whole."""
+        body = self._body
+        assert body is not None
+        if missing := len(body) - self._body_nbytes:
+            count = self._read([body[self._body_nbytes :], self._header])
+            if count < missing:
+                self._body_nbytes += count
+                self._block(stream, missing - count)
+                return None
+            self._header_nbytes = count - missing
+        self._body = None
         return body
 
-    def _block(self, stream: Stream, nbytes: int) -> memoryview | None:
+    def _block(self, stream: Stream, nbytes: int) -> None:
         self.can_receive, self._wanted_nbytes = False, max(1, min(nbytes, stream.low_water_nbytes))
-        return None

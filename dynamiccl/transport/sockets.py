@@ -1,10 +1,13 @@
 """Finds this host's address as Gloo does, and opens connections that only the job's ranks can make."""
 
+import errno
 import hmac
 import os
+import select
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,12 +18,15 @@ from dynamiccl.debug import log_error
 from dynamiccl.transport.loop import Loop
 
 CONNECT_SECONDS = 5.0
-MOST_PENDING = 64
+# The kernel sends a lost SYN again only after a second. Another attempt is made after this long.
+RETRY_SECONDS = 0.25
+MOST_PENDING = 256
 CLOSED = "closed the connection"
 MISMATCH = "made a different collective call: its kind, size or type does not match"
-CONTROL, LINK = b"c", b"l"
+CONTROL, LINK, TEST = b"c", b"l", b"t"
 """What a connection is for."""
-_HELLO = struct.Struct("!32sc32s")
+_HELLO = struct.Struct("!32sc32sI")
+"""The token, the purpose, the caller's name, and its number for the connection."""
 
 
 class PeerError(RuntimeError):
@@ -35,10 +41,10 @@ def random_name() -> str:
     return os.urandom(16).hex()
 
 
-def gloo_interface() -> str:
-    """The interface of a Gloo group that is made now, or '' for the host name's. Gloo skips one letter."""
+def gloo_interfaces() -> tuple[str, ...]:
+    """Those of a Gloo group that is made now, each once. '' is the host name's. Gloo skips one letter."""
     names = os.environ.get("GLOO_SOCKET_IFNAME", "")
-    return names.split(",")[0] if len(names) > 1 else ""
+    return tuple(dict.fromkeys(filter(None, names.split(",")))) or ("",) if len(names) > 1 else ("",)
 
 
 def listen(interface: str) -> socket.socket:
@@ -74,18 +80,74 @@ def _listen_locally() -> socket.socket:
     return listener
 
 
+def dial(addresses: Sequence[Sequence], retry_seconds: float = RETRY_SECONDS) -> list[socket.socket]:
+    """Connects to each host and port, all at once. The connections do not block."""
+    made: dict[int, socket.socket] = {}
+    attempts: dict[int, tuple[int, socket.socket]] = {}
+    poller, began, due = select.poll(), time.monotonic(), 0.0
+    try:
+        while missing := [number for number in range(len(addresses)) if number not in made]:
+            if (elapsed := time.monotonic() - began) > CONNECT_SECONDS:
+                raise TimeoutError(f"no answer from {addresses[missing[0]][0]}")
+            if elapsed >= due:
+                due = 2 * elapsed + retry_seconds
+                for number in missing:
+                    host, port = addresses[number][:2]
+                    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+                    attempt = socket.socket(family)
+                    attempts[attempt.fileno()] = number, attempt
+                    attempt.setblocking(False)
+                    attempt.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    _check(attempt.connect_ex(address))
+                    poller.register(attempt, select.POLLOUT)
+            for descriptor, _ in poller.poll(1000 * (min(due, CONNECT_SECONDS) - elapsed)):
+                number, attempt = attempts[descriptor]
+                poller.unregister(descriptor)
+                _check(attempt.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+                made.setdefault(number, attempt)
+        for attempt in made.values():
+            del attempts[attempt.fileno()]
+        return [made[number] for number in range(len(addresses))]
+    finally:
+        for _, attempt in attempts.values():
+            attempt.close()
+
+
+def _check(code: int) -> None:
+    if code not in (0, errno.EINPROGRESS):
+        raise OSError(code, os.strerror(code))
+
+
+def greet(connection: socket.socket, token: str, purpose: bytes, name: str, number: int = 0) -> None:
+    """`name` is the caller's."""
+    connection.settimeout(CONNECT_SECONDS)
+    connection.sendall(_HELLO.pack(token.encode(), purpose, name.encode(), number), socket.MSG_NOSIGNAL)
+
+
+def call(
+    calls: Sequence[tuple[dict, int]], purpose: bytes, name: str, retry_seconds: float, closer: ExitStack
+) -> list[socket.socket]:
+    """Each call is a peer's entry and a number, which also picks the peer's interface."""
+    made = dial(
+        [entry["addresses"][number % len(entry["addresses"])] for entry, number in calls], retry_seconds
+    )
+    for connection in made:
+        closer.enter_context(connection)
+    for (entry, number), connection in zip(calls, made, strict=True):
+        greet(connection, entry["token"], purpose, name, number)
+    return made
+
+
 def connect(address: Sequence | str, token: str, purpose: bytes, name: str) -> socket.socket:
-    """`address` is a host and port, or the name of a Unix socket. `name` is the caller's."""
+    """`address` is a host and port, or the name of a Unix socket."""
     with ExitStack() as on_error:
         if isinstance(address, str):
             connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
             connection.settimeout(CONNECT_SECONDS)
             connection.connect(address)
         else:
-            host, port = address[0], address[1]
-            connection = on_error.enter_context(socket.create_connection((host, port), CONNECT_SECONDS))
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(_HELLO.pack(token.encode(), purpose, name.encode()), socket.MSG_NOSIGNAL)
+            connection = on_error.enter_context(dial([address])[0])
+        greet(connection, token, purpose, name)
         on_error.pop_all()
     return connection
 
@@ -96,26 +158,27 @@ class Listener:
     A connection that says nothing cannot hold up the others.
     """
 
-    def __init__(self, loop: Loop, interface: str, world_size: int) -> None:
+    def __init__(self, loop: Loop, interfaces: Sequence[str], world_size: int) -> None:
         self.token = random_name()
-        self.handlers: dict[bytes, Callable[[socket.socket, str], None]] = {}
-        """For each purpose, what takes over a connection, given the caller's name."""
-        self._loop, self._interface, self._most_pending = loop, interface, MOST_PENDING + world_size
+        self.handlers: dict[bytes, Callable[[socket.socket, str, int], None]] = {}
+        """For each purpose, what takes over a connection, given the caller's name and number."""
+        self._loop, self.interfaces, self._most_pending = loop, interfaces, MOST_PENDING + world_size
         self._lock = threading.RLock()
         self._users: set[object] = set()
-        self._listeners: dict[bool, socket.socket] = {}
+        self._listeners: dict[int | None, socket.socket] = {}
         self._pending: dict[socket.socket, bytes] = {}
 
-    def open(self, user: object, local: bool = False) -> Sequence | str:
-        """Returns the address for `connect`. A local one serves only this host."""
+    def open(self, user: object, interface: int | None = 0) -> Sequence | str:
+        """Returns the address for `connect`. With no interface, it serves only this host."""
         with self._lock:
             self._users.add(user)
-            if local not in self._listeners:
-                listener = self._listeners[local] = _listen_locally() if local else listen(self._interface)
+            if interface not in self._listeners:
+                listener = _listen_locally() if interface is None else listen(self.interfaces[interface])
+                self._listeners[interface] = listener
                 listener.setblocking(False)
                 self._loop.watch(listener, partial(self._accept, listener))
-            address = self._listeners[local].getsockname()
-        return address.decode() if local else address
+            address = self._listeners[interface].getsockname()
+        return address.decode() if interface is None else address
 
     def release(self, user: object) -> None:
         with self._lock:
@@ -147,7 +210,7 @@ class Listener:
             connection.setblocking(False)
             self._pending[connection] = b""
             self._loop.watch(connection, partial(self._read_hello, connection))
-            # Or they could use up the job's descriptors. A rank says hello at once, so the oldest goes.
+            # Or they could use up the job's descriptors. A rank says hello soon, so the oldest goes.
             if len(self._pending) > self._most_pending:
                 self._remove(next(iter(self._pending))).close()
 
@@ -171,11 +234,11 @@ class Listener:
             if more and len(hello) < _HELLO.size:
                 return
             self._remove(connection)
-        token, purpose, name = _HELLO.unpack(hello) if more else (b"", b"", b"")
+        token, purpose, name, number = _HELLO.unpack(hello) if more else (b"", b"", b"", 0)
         with ExitStack() as unless_taken:
             unless_taken.enter_context(connection)
             if hmac.compare_digest(token, self.token.encode()):
                 if connection.family != socket.AF_UNIX:
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self.handlers[purpose](connection, name.decode())
+                self.handlers[purpose](connection, name.decode(), number)
                 unless_taken.pop_all()

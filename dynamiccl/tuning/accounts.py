@@ -59,6 +59,7 @@ class Accounts:
                 estimates={arm: learner.measured[arm] for arm in learner.times},
                 stock_time=learner.times.get(STOCK),
                 stock_stale=stale,
+                stock_cold=learner.stock_is_cold,
             )
             self._sink(event)
             self.busy_seconds += (spent_seconds := learner.seconds(arm, nbytes))
@@ -85,4 +86,4 @@ def _lost_seconds(learner: Learner, arm: str, usual: str, timed: Timings, nbytes
     """As measured, or else as expected. Noise makes it negative as often as too high."""
     if timed and learner.seconds(usual, 1):
         return sum(seconds - learner.seconds(usual, size) for size, seconds in timed)
-    return max(0.0, learner.seconds(arm, nbytes) - learner.seconds(usual, nbytes))
+    return learner.loss_seconds(arm, nbytes)

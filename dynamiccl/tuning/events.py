@@ -66,6 +66,8 @@ class Measured(Event):
     stock_time: float | None
     stock_stale: bool = False
     """Throughput has changed much since `stock_time`, when stock was last measured."""
+    stock_cold: bool = False
+    """Stock's only measurement is of the size's first call."""
 
 
 @dataclass

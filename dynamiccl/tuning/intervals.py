@@ -42,6 +42,11 @@ class Decision(NamedTuple):
     """`arms` are for the timed calls, and these for the untimed."""
     default: str = STOCK
 
+    @property
+    def mixes_stock(self) -> bool:
+        """Whether a size goes from a plan to stock or back. Gloo's calls do not queue behind ours."""
+        return any((arm == STOCK) != (self.best[key] == STOCK) for key, arm in self.arms.items())
+
 
 @dataclass(slots=True)
 class Sample:
@@ -68,6 +73,8 @@ class Batch:
     timed: list[Sample] = field(default_factory=list)
     running: int = 0
     closed: bool = False
+    depth: int = 0
+    """The most of the group's calls that were seen under way at once."""
     paused: bool = False
     """No untimed calls follow, so none runs during the round, unless it overruns."""
     digest: int = 0
@@ -93,6 +100,8 @@ class Intervals:
         """How many may. The next interval starts after exactly that many, on every rank."""
         self.fast_path = False
         """The calls are untimed, and every arm is stock."""
+        self.isolating = decision.mixes_stock
+        """The next call is the first of a look that must not share the links with earlier calls."""
         self._timing, self._arms = True, decision.arms
         self._calls_left, self._nbytes_left = decision.timed
 
@@ -121,7 +130,7 @@ class Intervals:
 
     def place(self, collective: str, nbytes: int) -> tuple[str, Batch, Sample | None]:
         """The next call's arm, the batch whose round must wait for it, and its sample if it is timed."""
-        decision, batch = self._decision, self.batch
+        decision, batch, self.isolating = self._decision, self.batch, False
         if decision is None or (self._rooted_calls and collective in ROOTED):
             self.overrun += decision is None
             self._rooted_calls -= decision is not None

@@ -33,13 +33,26 @@ class Learner:
         self._stored_best = ""
         self._selected: str | None = None
         self._stock_calls = self._turns = 0
-        self._steady = True
+        self._stock_was_stored, self._steady = False, True
         """No change in throughput has been confirmed since the last offer."""
 
     def learned(self, key: Key) -> Learned | None:
         best = self.best if self.best in self.measured and not self._withheld else None
         best = best or max(self.measured, key=self.measured.__getitem__, default=None)
         return Learned(*key, self.nbytes, best, self.measured) if best else None
+
+    @property
+    def stock_is_cold(self) -> bool:
+        """Its estimate is from a size's first call alone, and so is a lower bound."""
+        return self._stock_calls == 1 and not self._stock_was_stored
+
+    def against_map(self) -> tuple[float, float]:
+        """The best arm's time over the model's, and the wire's over its time. Both are 1 until it is sure."""
+        candidate = self._candidates[self.best]
+        if not candidate.seconds or self.best not in self.times or self.controller.pulls[self.best] < 2:
+            return 1.0, 1.0
+        seconds = self.seconds(self.best, self.nbytes)
+        return seconds / candidate.seconds, candidate.wire_seconds / seconds
 
     def seconds(self, arm: str, nbytes: float) -> float:
         """By the arm's estimate or else its prior. 0 if it has neither."""
@@ -56,6 +69,7 @@ class Learner:
             for arm, estimate in self.measured.items()
             if _unchanged(old.get(arm), offered.get(arm), error, current=self.times.get(arm, -1) == latest)
         }
+        self._stock_was_stored |= bool(stored and STOCK in stored.estimates)
         if stored and self._stock_calls == 1 and STOCK in stored.estimates:
             kept[STOCK] = max(kept[STOCK], stored.estimates[STOCK])
         self._candidates = _shortlist(offered) | {arm: offered[arm] for arm in offered if arm in kept}
@@ -86,6 +100,8 @@ class Learner:
             return self.best, "it is the best guess, and has yet to be measured"
         losses = {arm: self.loss_seconds(arm, nbytes) for arm in self._candidates}
         among = [arm for arm, loss in losses.items() if not loss or budget.affords(promised_seconds + loss)]
+        if self.stock_is_cold and STOCK in among:
+            return STOCK, "stock's only call was cold"
         if self._selected not in among:
             self.controller.policy.look_share = share
             self._selected, self._turns = self.controller.select(among), 0

@@ -11,11 +11,12 @@ from stat import S_ISREG
 from typing import Any
 
 from dynamiccl.errors import InputError
+from dynamiccl.network.stored import upgrade_topology
 from dynamiccl.network.topology import Topology
 from dynamiccl.plans.plan import COLLECTIVES
 
 FORMAT = "dynamiccl-profile"
-VERSION = 1
+VERSION = 2
 LARGEST_NBYTES = 64 << 20
 
 
@@ -79,14 +80,17 @@ def load_profile(path: str | Path) -> Profile:
         raise InputError(f"{path}: not a profile, or a damaged one: {error}") from None
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(f'{path}: not a profile: it lacks "format": "{FORMAT}"')
-    if data.get("version") != VERSION:
+    if data.get("version") not in (1, VERSION):
         raise InputError(
-            f"{path}: has format version {data.get('version')!r}; this dynamiccl reads {VERSION}"
+            f"{path}: has format version {data.get('version')!r}; this dynamiccl reads 1 to {VERSION}"
         )
     try:
-        return adapter().validate_python(data)
+        if data["version"] == 1 and isinstance(data.get("groups"), list):
+            for group in data["groups"]:
+                upgrade_topology(group)
+        return adapter().validate_python(data | {"version": VERSION})
     except ValueError as error:
-        first = error.errors()[0]  # type: ignore[attr-defined]
+        first: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": ["topology"], "msg": error}
         raise InputError(f"{path}: damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
 
 

@@ -19,6 +19,10 @@ class Report(NamedTuple):
     waits: tuple[float, ...] = ()
     round_seconds: float = 0.0
     """What one round costs."""
+    round_trip_seconds: float = 0.0
+    """To the farthest rank."""
+    depth: int = 1
+    """See `Batch.depth`."""
     deterministic: bool = False
     halted: str | None = None
     """Why an operator wants stock for now."""

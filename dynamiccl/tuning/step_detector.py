@@ -9,14 +9,16 @@ from dynamiccl.tuning.intervals import Key, Span, size_class
 class StepDetector:
     def __init__(self) -> None:
         self._history: deque[tuple[str, int]] = deque(maxlen=TUNING.history_calls)
+        self._depths = deque([1], TUNING.recent_rounds)
         self.step_calls = 1.0
         self.step_nbytes = self._slack_nbytes = 0
         self.recent_step_seconds = deque([0.0], TUNING.recent_rounds)
         self.nbytes_per_step: dict[Key, float] = {}
 
-    def record(self, calls: list[tuple[str, int]], seconds: float) -> None:
+    def record(self, calls: list[tuple[str, int]], seconds: float, depth: int = 1) -> None:
         """`calls` are the collective and bytes of those made, in order, in the last `seconds`."""
         self._history.extend(calls)
+        self._depths.append(depth)
         counts = Counter(self._history)
         least = max(nbytes for _, nbytes in counts) // TUNING.minor_call_ratio
         letters = {call: chr(number) for number, call in enumerate(counts) if call[1] >= least}
@@ -32,15 +34,20 @@ class StepDetector:
             key = collective, size_class(nbytes)
             self.nbytes_per_step[key] = self.nbytes_per_step.get(key, 0) + nbytes * count / steps
 
-    def split(self, interval_seconds: float, busy_seconds: float) -> tuple[int, int]:
-        """The timed and the untimed steps of an interval of at most this length.
+    def split(
+        self, interval_seconds: float, busy_seconds: float, round_trip_seconds: float = 0.0
+    ) -> tuple[int, int]:
+        """The timed and the untimed steps of an interval of at most this length, if a round allows.
 
         `busy_seconds` is what a step's collectives should take, which is all there is to go by at first.
         """
         step_seconds = max(self.recent_step_seconds[-1], busy_seconds, 1e-6)
         timed = min(TUNING.timed_seconds / step_seconds, TUNING.most_timed_calls / self.step_calls)
-        timed = max(1, int(timed))
+        # Calls that run at once are timed together, even if all are alike and so each looks like a step.
+        timed = max(1, int(timed), int(min(max(self._depths), TUNING.most_timed_calls) / self.step_calls))
         untimed = min(interval_seconds / step_seconds - timed, TUNING.most_untimed_calls / self.step_calls)
+        if round_trip_seconds > TUNING.stall_share * timed * step_seconds:
+            untimed = max(untimed, min(1 + round_trip_seconds / step_seconds, TUNING.most_timed_calls))
         return timed, max(0, int(untimed))
 
     def span(self, steps: int) -> Span:

@@ -37,7 +37,7 @@ class Tuner:
         self.learners: dict[Key, Learner] = {}
         self.probes = ProbeScheduler(budget, hosts, pinned=bool(options.arm))
         self._accounts = Accounts(group, self.learners, budget, sink)
-        self._source: CandidateSource | None = None
+        self.source: CandidateSource | None = None
         self._steps, self._guard = StepDetector(), StepGuard()
         self._report: Report | None = None
         self._usual: dict[Key, str] = {}
@@ -45,7 +45,7 @@ class Tuner:
 
     def offer(self, source: CandidateSource, stored: Iterable[Learned] = ()) -> None:
         """Until the first offer, stock is the only arm. `stored` is what a profile holds."""
-        self._source = source
+        self.source = source
         entries = {(entry.collective, entry.size): entry for entry in stored}
         for key in entries.keys() - self.learners.keys():
             self.learners[key] = Learner(entries[key].nbytes, self._options, self._seed)
@@ -68,7 +68,7 @@ class Tuner:
                 self.learners[key] = Learner(nbytes, self._options, self._seed)
                 self._unsettled_time = report.time
                 self._offer(key)
-        self._steps.record(calls, seconds)
+        self._steps.record(calls, seconds, report.depth)
         self._budget.spend(self._guard.learn(report))
         self._accounts.record(report, self._usual, lambda key: self._best(key, self._guard.vetoed)[0])
         if report.waits:  # seen in the timed calls alone, which are a sample
@@ -87,7 +87,12 @@ class Tuner:
         """The reason to probe the network now, if there is one."""
         assert self._report is not None
         now, accounts = self._report.time, self._accounts
-        return None if self._report.halted else self.probes.due(now, accounts.busy_seconds, accounts.changes)
+        weights = self._steps.nbytes_per_step
+        if (heaviest := max(weights, key=weights.__getitem__))[1] >= TUNING.least_telling_nbytes:
+            self.probes.check(*self.learners[heaviest].against_map())
+        if self._report.halted:
+            return None
+        return self.probes.due(now, accounts.busy_seconds, accounts.changes, self._report.round_trip_seconds)
 
     def record_map(self, event: Probed) -> bool:
         """Returns whether the map calls for a new offer. One that was not probed just now took no seconds."""
@@ -104,13 +109,15 @@ class Tuner:
         if self._guard.vetoed and self._busy_seconds(False) >= self._busy_seconds(True):
             self._guard = StepGuard()  # nothing is left to veto, and the policy must be free to explore
         report, steps, guard = self._report, self._steps, self._guard
-        busy_seconds = self._busy_seconds(guard.vetoed)
+        busy_seconds = self._busy_seconds(guard.vetoed) or self._busy_seconds(True)
         saved_seconds = max(0.0, self._busy_seconds(True) - busy_seconds)
         speedup = 1 + saved_seconds / max(steps.recent_step_seconds[-1], busy_seconds, 1e-6)
         longest = max(TUNING.interval_seconds, report.round_seconds / TUNING.round_share / speedup)
         settled_seconds = 0.0 if self._confirming else report.time - self._unsettled_time
         interval_seconds = min(longest, TUNING.interval_growth * settled_seconds)
-        timed_steps, untimed_steps = steps.split(interval_seconds * (not pause), busy_seconds)
+        timed_steps, untimed_steps = steps.split(
+            interval_seconds * (not pause), busy_seconds, self.probes.round_trip_seconds * (not pause)
+        )
         untimed_steps = max(untimed_steps, least_untimed_ratio * timed_steps)
         usual, self._usual = self._usual, {key: self._best(key, guard.vetoed)[0] for key in self.learners}
         if any((arm == STOCK) != (usual.get(key, STOCK) == STOCK) for key, arm in self._usual.items()):
@@ -130,21 +137,27 @@ class Tuner:
                 promised_seconds += learner.loss_seconds(arms[key], nbytes)
             reason = reason or ("a probe is due" if pause else "the step-time guard is comparing")
             logger.debug(DECISION, self._group, *key, arms[key], best[key], reason)
-        pinned = self._options.arm if self._source and not (self.observing or report.halted) else None
-        return Decision(steps.span(timed_steps), steps.span(untimed_steps), arms, best, pinned or STOCK)
+        pinned = self._options.arm if self.source and not (self.observing or report.halted) else None
+        decision = Decision(steps.span(timed_steps), steps.span(untimed_steps), arms, best, pinned or STOCK)
+        # Untimed calls would take the links from a look at stock that is still under way.
+        return (
+            decision._replace(untimed=steps.span(0))
+            if decision.mixes_stock and report.depth > 1
+            else decision
+        )
 
     def _offer(self, key: Key, stored: Learned | None = None) -> bool:
         offered = {STOCK: Candidate()}
-        if self._source and self._options.arm:
+        if self.source and self._options.arm:
             offered[self._options.arm] = Candidate()
-        elif self._source and not self.observing:
-            offered = self._source.candidates(key[0], self.learners[key].nbytes)
+        elif self.source and not self.observing:
+            offered = self.source.candidates(key[0], self.learners[key].nbytes)
         return self.learners[key].offer(offered, stored)
 
     def _best(self, key: Key, on_stock: bool) -> tuple[str, str | None]:
         """The arm to run when not exploring and, unless it is the policy's, why."""
         assert self._report is not None
-        if self.observing or not self._source:
+        if self.observing or not self.source:
             return STOCK, "only observing" if self.observing else "no other arm is known yet"
         if self._report.halted:
             return STOCK, self._report.halted

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import warnings
 
 from dynamiccl.cli import Parser
 from dynamiccl.errors import InputError
@@ -23,11 +22,7 @@ def main() -> int:
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as notes:
-            bed = Testbed(args.scenario)
-        for note in notes:
-            print(f"testbed: {note.message}", file=sys.stderr)
-        with bed:
+        with Testbed(args.scenario) as bed:
             bed.play()
             code = bed.run([args.command, *args.arguments], args.per_rank).returncode
     except (InputError, TestbedError, OSError) as error:

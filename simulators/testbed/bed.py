@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import os
 import subprocess
+import sys
 import threading
 import time
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from pathlib import Path
 from typing import Any, Self
 
 from dynamiccl.errors import InputError
@@ -36,12 +37,11 @@ class Testbed:
         self.scenario = load_scenario(scenario)
         self.topology = self.scenario.topology()
         """The network at the scenario's start."""
-        self.hosts = len(self.topology.host_names)
+        self.hosts = self.topology.hosts
         if self.hosts > MAX_HOSTS:
             raise InputError(f"{self.scenario.name}: the testbed builds at most {MAX_HOSTS} hosts")
         assert self.scenario.network
-        if self.scenario.network.model_fields_set & {"latency", "cross_latency"}:
-            warnings.warn(f"{self.scenario.name}: the testbed plays rates, but not latency", stacklevel=2)
+        self._cables = wiring.cables(self.topology, self.scenario.network.impairments())
         self._ports = itertools.count(29501)
         self._shapers: dict[tuple[Namespaces, str], wiring.Shaper] = {}
         self._stopping = threading.Event()
@@ -56,8 +56,13 @@ class Testbed:
                 )
                 for n in range(self.hosts)
             ]
+            for cable in self._cables:
+                if cable.is_delayed:
+                    stack.enter_context(self._delay_line(cable))
             pids = [host.pid for host in self._hosts]
-            self._switches.configure(["ip", "-batch", "-"], wiring.switch_links(self.topology, pids))
+            self._switches.configure(
+                ["ip", "-batch", "-"], wiring.switch_links(self.topology, self._cables, pids)
+            )
             for number, host in enumerate(self._hosts):
                 host.configure(["sh", "-e"], wiring.host_setup(self.topology, number))
             self._reshape(None, self.topology)
@@ -84,7 +89,7 @@ class Testbed:
             "PET_NPROC_PER_NODE": str(self.topology.host_of_rank.count(host)),
             "PET_MASTER_ADDR": self.address(0),
             "PET_MASTER_PORT": str(port),
-            "GLOO_SOCKET_IFNAME": wiring.INTERFACE,
+            "GLOO_SOCKET_IFNAME": ",".join(map(wiring.interface_name, range(self.topology.interfaces))),
             # Every host would otherwise start a thread for each of the one machine's cores.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         }
@@ -133,17 +138,22 @@ class Testbed:
             "MASTER_PORT": str(port),
         }
 
-    def set_uplink(self, rack: int, rate: str) -> None:
-        """Give a rack's uplink a line rate such as '100 Mbit/s', both ways."""
-        self._shape_uplink(rack, parse_rate(rate) * PAYLOAD_SHARE)
+    def set_uplink(self, switch: int, rate: str) -> None:
+        """Give a switch's uplink a line rate such as '100 Mbit/s', both ways. Racks are numbered first."""
+        self._set(self.hosts + switch, rate)
 
-    def set_host_link(self, host: int, rate: str) -> None:
-        """Give a host's link a line rate such as '100 Mbit/s', both ways."""
-        self._shape_host(host, parse_rate(rate) * PAYLOAD_SHARE)
+    def set_host_link(self, host: int, rate: str, interface: int | None = None) -> None:
+        """Give one of a host's interfaces, or each, a line rate such as '100 Mbit/s', both ways."""
+        self._set(host, rate, interface)
 
-    def cut(self, host: int) -> None:
-        """Lose every packet to and from a host, with no word to either end."""
-        self._switches.configure(["ip", "-batch", "-"], [f"link set dev port{host} nomaster"])
+    def cut(self, host: int | None = None, *, uplink: int = 0) -> None:
+        """Lose every packet on a host's link, or else on an uplink, with no word to either end."""
+        self._plug(self.hosts + uplink if host is None else host, "nomaster")
+
+    def restore(self, host: int | None = None, *, uplink: int = 0) -> None:
+        """Undo `cut`."""
+        node = self.hosts + uplink if host is None else host
+        self._plug(node, f"master switch{self.topology.uplinks[node].parent}")
 
     def play(self) -> None:
         """Play the scenario's drift from its start, in the background, until the testbed closes."""
@@ -167,23 +177,40 @@ class Testbed:
             self._stopping.clear()
 
     def _reshape(self, old: Topology | None, new: Topology) -> None:
-        for rack, rate in enumerate(new.uplink_rates):
-            if old is None or old.uplink_rates[rack] != rate:
-                self._shape_uplink(rack, rate)
-        for host, rate in enumerate(new.host_rates):
-            if old is None or old.host_rates[host] != rate:
-                self._shape_host(host, rate)
+        for cable in self._cables:
+            if old is None or old.uplinks[cable.node] != new.uplinks[cable.node]:
+                link, copies = new.uplinks[cable.node], new.interfaces if cable.node < self.hosts else 1
+                self._shape(cable, link.up / copies, link.down / copies)
 
-    def _shape_uplink(self, rack: int, payload_rate: float) -> None:
-        self._shape(self._switches, [f"out{rack}", f"in{rack}"], payload_rate)
+    def _set(self, node: int, rate: str, interface: int | None = None) -> None:
+        for cable in self._cables:
+            if cable.node == node and interface in (None, cable.interface):
+                self._shape(cable, *[parse_rate(rate) * PAYLOAD_SHARE] * 2)
 
-    def _shape_host(self, host: int, payload_rate: float) -> None:
-        self._shape(self._hosts[host], [wiring.INTERFACE], payload_rate)
-        self._shape(self._switches, [f"port{host}"], payload_rate)
+    def _shape(self, cable: wiring.Cable, up: float, down: float) -> None:
+        below = self._hosts[cable.node] if cable.node < self.hosts else self._switches
+        for where, device, rate in (below, cable.lower, up), (self._switches, cable.upper, down):
+            shaper = wiring.Shaper(device, cable.impairment.queue_seconds)
+            command = self._shapers.setdefault((where, device), shaper).command(rate)
+            where.configure(["tc", "-batch", "-"], [command])
 
-    def _shape(self, where: Namespaces, devices: list[str], payload_rate: float) -> None:
-        shapers = [self._shapers.setdefault((where, device), wiring.Shaper(device)) for device in devices]
-        where.configure(["tc", "-batch", "-"], [shaper.command(payload_rate) for shaper in shapers])
+    def _plug(self, node: int, setting: str) -> None:
+        ports = [wiring.upper_port(cable) for cable in self._cables if cable.node == node]
+        self._switches.configure(["ip", "-batch", "-"], [f"link set dev {port} {setting}" for port in ports])
+
+    @contextlib.contextmanager
+    def _delay_line(self, cable: wiring.Cable) -> Iterator[None]:
+        argv = [sys.executable, "-IS", str(Path(__file__).with_name("delay.py")), *cable.taps]
+        argv = self._switches.command([*argv, *map(str, cable.impairment[:2])])
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+            try:
+                assert process.stdout
+                if (answer := process.stdout.readline()) != "ready\n":
+                    cause = (answer + process.stdout.read()).strip().rpartition("\n")[2]
+                    raise TestbedError(f"cannot play latency or loss, which need /dev/net/tun: {cause}")
+                yield
+            finally:
+                process.kill()
 
 
 @cache

@@ -1,42 +1,92 @@
-"""The commands that wire hosts to racks and racks to a core, and shape each link."""
+"""The commands that wire a topology's hosts and switches together, and shape each link."""
 
+from typing import NamedTuple
+
+from dynamiccl.network.layout import Impairment
 from dynamiccl.network.topology import Topology
 
-INTERFACE = "eth0"
 # With no card to coalesce interrupts, a receiver wakes for every frame that a slow link lets through.
 # Frames of three times the usual size cost a third of the CPU, and `Shaper` keeps the payload rate the same.
 MTU = 4500
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52
-# A link that was idle lets a burst through at once, so this bounds how early any message arrives.
-# From about 3.5 Gbit/s a burst holds a whole 64 KiB batch of frames, which the kernel then need not split.
-BURST_SECONDS = 150e-6
-# A shaper whose timer fires late loses the rate that its burst cannot make up, as a real link would not.
-LATE_SECONDS, SLOW_BURST_BYTES = 1e-3, 32768
+# A link that was idle lets a burst through at once, so this bounds how early any message arrives. Without
+# one, a shaper whose timer fires late would lose rate, as a real link would not. From about 500 Mbit/s a
+# burst holds a whole 64 KiB batch of frames, which the kernel then need not split.
+BURST_SECONDS, MOST_BURST_BYTES, FAST_BURST_SECONDS = 1e-3, 128 << 10, 150e-6
 # More than TCP's windows put in flight, so that a slow link delays packets and does not drop them.
 QUEUE_BYTES = 64 * 2**20
 
 
-def address(host: int) -> str:
-    return f"10.77.0.{host + 1}"
+class Cable(NamedTuple):
+    """An uplink, or one interface's part of a host's. Traffic goes up by `lower`, and down by `upper`."""
+
+    node: int
+    interface: int
+    lower: str
+    upper: str
+    impairment: Impairment
+
+    @property
+    def is_delayed(self) -> bool:
+        return bool(self.impairment.delay_seconds or self.impairment.loss)
+
+    @property
+    def taps(self) -> tuple[str, str]:
+        return f"{self.upper}a", f"{self.upper}b"
 
 
-def switch_links(topology: Topology, host_pids: list[int]) -> list[str]:
-    """For `ip -batch` in the switches' namespace."""
-    lines = ["link add name core type bridge mcast_snooping 0"]
-    bridge_of = {"core": ""}
-    for rack in range(len(topology.uplink_rates)):
-        lines.append(f"link add name rack{rack} type bridge mcast_snooping 0")
-        lines.append(f"link add name out{rack} mtu {MTU} type veth peer name in{rack} mtu {MTU}")
-        bridge_of |= {f"rack{rack}": "", f"out{rack}": f"rack{rack}", f"in{rack}": "core"}
-    for host, pid in enumerate(host_pids):
-        lines.append(
-            f"link add name port{host} mtu {MTU} type veth peer name {INTERFACE} mtu {MTU} netns {pid}"
+def interface_name(interface: int) -> str:
+    return f"eth{interface}"
+
+
+def address(host: int, interface: int = 0) -> str:
+    return f"10.77.{interface}.{host + 1}"
+
+
+def cables(topology: Topology, impairments: list[Impairment]) -> list[Cable]:
+    impairments, halves = list(impairments), topology.children[topology.root]
+    if len(halves) == 2 and (min(halves) >= topology.hosts or topology.interfaces == 1):
+        # They are in series, so one delay line does for both.
+        first, second = (impairments[node] for node in halves)
+        loss = 1 - (1 - first.loss) * (1 - second.loss)
+        impairments[halves[0]] = first._replace(
+            delay_seconds=first.delay_seconds + second.delay_seconds, loss=loss
         )
-        bridge_of[f"port{host}"] = f"rack{topology.rack_of_host[host]}"
-    for device, bridge in bridge_of.items():
-        lines.append(f"link set dev {device} {'master ' + bridge if bridge else ''} up")
-    return lines
+        impairments[halves[1]] = second._replace(delay_seconds=0.0, loss=0.0)
+    found = []
+    for node, impairment in enumerate(impairments):
+        for interface in range(topology.interfaces) if node < topology.hosts else ():
+            port = f"port{node}" + f"i{interface}" * bool(interface)
+            found.append(Cable(node, interface, interface_name(interface), port, impairment))
+        if (switch := node - topology.hosts) >= 0:
+            found.append(Cable(node, 0, f"out{switch}", f"in{switch}", impairment))
+    return found
+
+
+def upper_port(cable: Cable) -> str:
+    """The device by which a cable joins the switch above."""
+    return cable.taps[1] if cable.is_delayed else cable.upper
+
+
+def switch_links(topology: Topology, cables: list[Cable], host_pids: list[int]) -> list[str]:
+    """For `ip -batch` in the switches' namespace, once the delay lines have made their devices."""
+    bridges = [f"switch{node}" for node in range(topology.hosts, topology.root + 1)]
+    lines, bridge_of = [], {}
+    for cable in cables:
+        there = f"netns {host_pids[cable.node]}" if cable.node < topology.hosts else ""
+        lines.append(
+            f"link add name {cable.upper} mtu {MTU} type veth peer name {cable.lower} mtu {MTU} {there}"
+        )
+        if not there:
+            bridge_of[cable.lower] = f"switch{cable.node}"
+        if cable.is_delayed:
+            bridges.append(joint := f"{cable.upper}j")
+            bridge_of |= {cable.upper: joint, cable.taps[0]: joint}
+            lines += [f"link set dev {tap} mtu {MTU} txqueuelen 100000" for tap in cable.taps]
+        bridge_of[upper_port(cable)] = f"switch{topology.uplinks[cable.node].parent}"
+    lines += [f"link add name {bridge} up type bridge mcast_snooping 0" for bridge in bridges]
+    return lines + [f"link set dev {device} master {bridge} up" for device, bridge in bridge_of.items()]
 
 
 def host_setup(topology: Topology, host: int) -> list[str]:
@@ -55,22 +105,27 @@ def host_setup(topology: Topology, host: int) -> list[str]:
         "mount --bind /dev/shm/hosts /etc/hosts",
         "rm /dev/shm/hosts",
         "ip link set dev lo up",
-        f"ip address add {address(host)}/24 dev {INTERFACE}",
-        f"ip link set dev {INTERFACE} up",
+        # Or one interface would answer for another's address, and get its traffic.
+        "echo 1 > /proc/sys/net/ipv4/conf/all/arp_ignore",
+        *(
+            f"ip address add {address(host, number)}/24 dev {name}; ip link set dev {name} up"
+            for number, name in enumerate(map(interface_name, range(topology.interfaces)))
+        ),
     ]
 
 
 class Shaper:
     """Limits what leaves through a device."""
 
-    def __init__(self, device: str) -> None:
-        self._device, self._burst = device, 0
+    def __init__(self, device: str, queue_seconds: float | None) -> None:
+        self._device, self._queue_seconds, self._burst = device, queue_seconds, 0
 
     def command(self, payload_rate: float) -> str:
         """For `tc -batch`."""
         rate = payload_rate * (MTU + ETHERNET_HEADER_BYTES) / (MTU - TCP_IP_HEADER_BYTES)
-        traffic = round(max(rate * BURST_SECONDS, min(rate * LATE_SECONDS, SLOW_BURST_BYTES)))
+        traffic = round(max(rate * FAST_BURST_SECONDS, min(rate * BURST_SECONDS, MOST_BURST_BYTES)))
         # It never shrinks: a queued batch of frames that no longer fitted would block the link for good.
         self._burst = max(self._burst, MTU + 2 * ETHERNET_HEADER_BYTES + traffic)
-        bucket = f"tbf rate {8 * rate:.0f}bit burst {self._burst} limit {QUEUE_BYTES}"
+        limit = max(round(rate * self._queue_seconds), self._burst) if self._queue_seconds else QUEUE_BYTES
+        bucket = f"tbf rate {8 * rate:.0f}bit burst {self._burst} limit {limit}"
         return f"qdisc replace dev {self._device} root handle 1: {bucket}"

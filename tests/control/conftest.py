@@ -41,7 +41,7 @@ def join(store):
     def start(servers, settings=lambda rank: {}):
         ranks = tuple(range(len(servers)))
         for rank, server in enumerate(servers):
-            members = Members(ranks, rank, "test", "name", "lo", settings(rank))
+            members = Members(ranks, rank, "test", "name", ("lo",), settings(rank))
             started.append(Member(Context(rank, len(ranks)), members, Directory(store), server))
             started[-1].start()
         return started

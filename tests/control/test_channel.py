@@ -11,7 +11,7 @@ from dynamiccl.control.messages import Abort, Answer, Disconnected, Fallback, Jo
 from dynamiccl.network.topology import Topology
 from dynamiccl.transport.loop import Loop
 
-TOPOLOGY = Topology((0, 1), (0, 0), ("a", "b"), (1e9, 2e9), (2e9,))
+TOPOLOGY = Topology.of_racks((0, 1), (0, 0), ("a", "b"), (1e9, 2e9), (2e9,))
 
 
 class Inbox:
@@ -33,7 +33,7 @@ def ends():
     routers = [Router(loop, name) for name in "ab"]
     routers[1].inboxes = {1: Inbox(), 2: Inbox()}
     for router, end in zip(routers, socket.socketpair(), strict=True):
-        router.accept(end, "")
+        router.accept(end, "", 0)
     (thread := threading.Thread(target=loop.run)).start()
     yield *routers[0].connections, *routers[1].inboxes.values()
     loop.stop()

@@ -3,6 +3,7 @@
 import logging
 import threading
 
+import numpy as np
 import pytest
 
 from dynamiccl.control import rendezvous
@@ -46,7 +47,9 @@ def test_an_answer_that_comes_late_is_not_taken_for_the_next(join):
 
 def test_a_clock_offset_is_within_half_the_round_trip(join):
     coordinator = join([Server(), Server()])[0].coordinator
+    coordinator.ask_all(Multiply(1))
     coordinator.read_clocks([1])
+    coordinator.ask_all(Multiply(1))
     assert abs(coordinator.clocks.offsets[1]) < coordinator.clocks.round_trips[1] / 2
 
 
@@ -96,5 +99,12 @@ def test_members_link_and_probe(join, shared_memory, hosts):
     linker = Linker(join(servers)[0].coordinator)
     topology, _, nbytes = linker.probe()
     assert (topology.host_of_rank, nbytes > 0) == (hosts, not shared_memory)
-    linker.link(range(3))
-    assert [sorted(server.links) for server in servers] == [[1, 2], [0, 2], [0, 1]]
+    linker.link(
+        np.array([[0, 3, 1], [3, 0, 0], [1, 0, 0]])
+        if any(hosts)
+        else np.array([[0, 1, 0], [1, 0, 0], [0] * 3])
+    )
+    counts = [{peer: len(links) for peer, links in server.links.items()} for server in servers]
+    assert counts == (
+        [{1: 3, 2: 1}, {0: 3}, {0: 1}] if any(hosts) else [{1: 1, 2: 1}, {0: 1, 2: 1}, {0: 1, 1: 1}]
+    )

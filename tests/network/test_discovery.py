@@ -1,30 +1,47 @@
 """Discovery recovers a network from simulated flows."""
 
 import random
+from itertools import permutations
 
 import pytest
 
+from benchmarks.networks import cuts, draw
 from dynamiccl.network.discovery import discover
+from dynamiccl.network.flows import Flow
+from dynamiccl.network.scenario import load_scenario
 from dynamiccl.network.topology import Topology
-from dynamiccl.simulation.network import share_links
+from dynamiccl.simulation.network import SimulatedMeter
 
 
 def network(rack_of_host, uplink_rates, slow_hosts=None):
     hosts = range(len(rack_of_host))
     rates = tuple((slow_hosts or {}).get(host, 500.0) for host in hosts)
-    return Topology(tuple(hosts), tuple(rack_of_host), tuple(map(str, hosts)), rates, tuple(uplink_rates))
+    return Topology.of_racks(
+        tuple(hosts), tuple(rack_of_host), tuple(map(str, hosts)), rates, tuple(uplink_rates)
+    )
+
+
+class NoisyMeter(SimulatedMeter):
+    """Noise lowers both ways, and nearby one of them by up to half, as queued acknowledgements do."""
+
+    def __init__(self, truth, seed, noise):
+        super().__init__(truth)
+        self.rng, self.noise = random.Random(seed), noise
+
+    def flows(self, pairs, one_way=False):
+        draw = self.rng.uniform
+        back = draw(0.5 if max(self.latencies(pairs)) < 1e-3 else 1 - self.noise, 1)
+        (flows,) = super().flows(pairs, one_way)
+        return [[Flow(flow.there * draw(1 - self.noise, 1), flow.back * back) for flow in flows]]
 
 
 def survey(truth, seed=0, noise=0.08):
-    rng, visited = random.Random(seed), set()
+    found = discover(truth.host_of_rank, truth.host_names, meter := NoisyMeter(truth, seed, noise))
+    return found, {frozenset(pair) for pairs in meter.tests for pair in pairs}
 
-    def measure(pairs, precise):
-        visited.update(map(frozenset, pairs))
-        return [
-            flow._replace(back=flow.back * rng.uniform(1 - noise, 1)) for flow in share_links(truth, pairs)
-        ]
 
-    return discover(truth.host_of_rank, truth.host_names, measure), visited
+def rates(topology):
+    return [link.rate for link in topology.uplinks]
 
 
 def scattered(hosts, racks, seed):
@@ -51,7 +68,7 @@ def test_finds_the_racks(hosts, uplink_rates, seed):
     found, _ = survey(truth, seed)
     assert sorted(found.racks) == sorted(truth.racks)
     slowest = truth.racks[uplink_rates.index(min(uplink_rates))]
-    assert found.uplink_rates[found.racks.index(slowest)] == pytest.approx(min(uplink_rates), rel=0.1)
+    assert rates(found)[hosts + found.racks.index(slowest)] == pytest.approx(min(uplink_rates), rel=0.1)
 
 
 @pytest.mark.parametrize("hosts", [2, 3, 8, 30])
@@ -65,7 +82,7 @@ def test_a_slow_host_stays_in_its_rack(rack_of_host, uplink_rates):
     truth = network(rack_of_host, uplink_rates, slow_hosts={3: 120.0})
     found, _ = survey(truth)
     assert found.racks == truth.racks
-    assert found.host_rates == pytest.approx(truth.host_rates, rel=0.1)
+    assert rates(found) == pytest.approx(rates(truth), rel=0.1)
 
 
 def test_a_large_cluster_is_mapped_from_few_of_its_pairs():
@@ -73,3 +90,41 @@ def test_a_large_cluster_is_mapped_from_few_of_its_pairs():
     found, visited = survey(truth)
     assert sorted(found.racks) == sorted(truth.racks)
     assert len(visited) < 0.15 * 256 * 255 / 2
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_finds_any_tree_with_its_slowest_path_and_its_latencies(seed):
+    truth = load_scenario(draw(seed)[1]).topology()
+    found, pairs = survey(truth, seed)[0], list(permutations(range(truth.hosts), 2))
+    assert cuts(found) == cuts(truth)
+    slowest = [min(each.path_rate(*pair) for pair in pairs) for each in (found, truth)]
+    assert slowest[0] == pytest.approx(slowest[1], rel=0.1)
+    latencies = [[each.path_latency(*pair) for pair in pairs] for each in (found, truth)]
+    assert latencies[0] == pytest.approx(latencies[1], rel=0.1, abs=1e-4)
+
+
+def test_sites_are_told_by_latency_alone_and_their_link_is_tested_once():
+    truth = Topology.of_racks(range(6), [0, 1] * 3, "abcdef", [500] * 6, [5000] * 2, cross_latency=0.05)
+    found = discover(truth.host_of_rank, truth.host_names, meter := SimulatedMeter(truth))
+    assert found.racks == truth.racks
+    assert sum(max(meter.latencies(pairs)) > 0.01 for pairs in meter.tests) == 1
+
+
+def test_a_large_cluster_has_its_zones_found_too():
+    tier = {"switches": 3, "placement": "interleaved", "uplink_rate": "100 Mbit/s"}
+    layout = {"hosts": 60, "racks": 15, "placement": scattered(60, 15, 0), "tier": [tier]}
+    truth = load_scenario(
+        {"network": layout | {"host_rate": "10 Gbit/s", "uplink_rate": "1 Gbit/s"}}
+    ).topology()
+    assert cuts(survey(truth)[0]) == cuts(truth)
+
+
+def test_a_host_whose_core_was_the_limit_is_not_taken_for_a_slow_link():
+    class Busy(SimulatedMeter):
+        def flows(self, pairs, one_way=False):
+            flows = zip(pairs, super().flows(pairs, one_way)[0], strict=True)
+            return [[Flow(100, flow.back / 5, True) if 2 in pair else flow for pair, flow in flows]]
+
+    truth = network([0] * 5, [500])
+    found = discover(truth.host_of_rank, truth.host_names, Busy(truth))
+    assert [(link.rate, link.at_least) for link in found.uplinks] == [(500, host == 2) for host in range(5)]

@@ -31,10 +31,14 @@ REPLAY = {
 }
 
 
+def uplink_rates(topology):
+    return tuple(link.rate for link in topology.uplinks[topology.hosts :])
+
+
 def uplinks(drift, *moments):
     """Rack 0's line rate at each moment, in MB/s. It starts at 100."""
     scenario = load_scenario({"network": NETWORK, "drift": [{"uplink": 0, **change} for change in drift]})
-    return pytest.approx([scenario.topology(at).uplink_rates[0] / PAYLOAD_SHARE / 1e6 for at in moments])
+    return pytest.approx([uplink_rates(scenario.topology(at))[0] / PAYLOAD_SHARE / 1e6 for at in moments])
 
 
 @pytest.mark.parametrize(
@@ -75,12 +79,30 @@ def test_placement(placement, racks):
     assert load_scenario({"network": {**NETWORK, "placement": placement}}).topology().racks == racks
 
 
+def test_tiers_stack_above_the_racks_and_a_drift_can_change_any_uplink():
+    tier = {"switches": 2, "placement": "interleaved", "uplink_rate": "8 Mbit", "downlink_rate": "16 Mbit"}
+    network = NETWORK | {
+        "racks": 4,
+        "interfaces": 2,
+        "tier": [tier | {"cross_latency": "9 ms", "cross_loss": 0.19}],
+    }
+    scenario = load_scenario({"network": network, "drift": [{"at": "1 s", "uplink": 5, "contention": 0.5}]})
+    topology = scenario.topology()
+    assert topology.hosts_under[8:10] == [[0, 2], [1, 3]]
+    assert (topology.path_latency(0, 2), topology.path_latency(0, 1)) == pytest.approx((100e-6, 9e-3))
+    assert (topology.uplinks[0].up, topology.uplinks[9].down) == pytest.approx(
+        (2e9 * PAYLOAD_SHARE, 2e6 * PAYLOAD_SHARE)
+    )
+    assert scenario.topology(2).path_rate(1, 0) == topology.path_rate(1, 0) / 2
+    assert scenario.network.impairments()[9][:2] == pytest.approx((4.5e-3, 0.1))
+
+
 def test_each_host_and_rack_can_differ():
     network = {"ranks_per_host": [2, 1, 1, 3], "uplink_rate": ["8 Mbit", "16 Mbit"], "latency": "1 ms"}
     topology = load_scenario({"network": NETWORK | network}).topology()
     assert topology.host_of_rank == (0, 0, 1, 2, 3, 3, 3)
-    assert topology.uplink_rates == pytest.approx((1e6 * PAYLOAD_SHARE, 2e6 * PAYLOAD_SHARE))
-    assert (topology.latency, topology.cross_latency) == (1e-3, 2e-3)
+    assert uplink_rates(topology) == pytest.approx((1e6 * PAYLOAD_SHARE, 2e6 * PAYLOAD_SHARE))
+    assert (topology.path_latency(0, 1), topology.path_latency(0, 2)) == (1e-3, 2e-3)
 
 
 def test_drift_starts_ends_repeats_and_ramps():
@@ -107,7 +129,7 @@ def test_sizes_and_loads_drift():
 
 def test_the_slow_uplink_moves_twice():
     scenario = load_scenario("moving-uplink")
-    rates = [scenario.topology(at).uplink_rates for at in (0, 30, 60)]
+    rates = [uplink_rates(scenario.topology(at)) for at in (0, 30, 60)]
     assert [each.index(min(each)) for each in rates] == [0, 1, 2]
 
 
@@ -128,7 +150,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     [
         (FILE.replace("version = 1", "version = 2\nnew = 1"), "version: expected 'version = 1'"),
         (FILE.replace("version = 1", ""), "version: expected 'version = 1'"),
-        (FILE.replace("hosts", "host"), "network.host: unknown key; expected one of hosts, "),
+        (FILE.replace("hosts", "host"), "network.host: unknown key; expected one of placement, "),
         (FILE.replace("hosts = 4", ""), "network.hosts: expected a value"),
         (FILE.replace("= 4", "= 4000000000"), "network.hosts: expected less than or equal to 4096"),
         (FILE.replace("= 4", "= true"), "network.hosts: expected a valid integer, got True"),
@@ -139,12 +161,30 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (FILE.replace("racks = 2", ""), "network.racks: expected 2 or more"),
         (FILE + "ranks_per_host = 2000", "network.ranks_per_host: expected at most 4096 ranks"),
         (FILE + 'placement = "random"', "network.placement: expected 'interleaved', "),
-        (FILE + "placement = [1, 2, 1, 2]", "network.placement: expected a rack for each of 4 hosts"),
+        (FILE + "placement = [1, 2, 1, 2]", "network.placement: expected a rack for each of the 4 below"),
         (FILE + "[workload]\nsteps = 1_000_001", "workload.steps: expected less than or equal to 1000000"),
         (FILE + "[noise]\njitter = nan", "noise.jitter: expected a finite number"),
         (FILE + "[drift]\nuplink = 0", "drift: expected tables headed [[drift]]"),
         (FILE + "[[drift]]\nuplink = 0", "drift[0]: expected either rate or contention"),
-        (FILE + "[[drift]]\nuplink = 2\ncontention = 0.5", "drift[0].uplink: expected one of several racks"),
+        (
+            FILE + "[[drift]]\nuplink = 2\ncontention = 0.5",
+            "drift[0].uplink: expected one of the network's 2",
+        ),
+        (FILE + "cross_loss = 2", "network.cross_loss: expected less than or equal to 0.5"),
+        (FILE + "[network.tier]\nswitches = 2", "network.tier: expected tables headed [[network.tier]]"),
+        (FILE + "[[network.tier]]\nswitches = 2", "network.tier[0].uplink_rate: expected a rate"),
+        (
+            FILE + "[[network.tier]]\nzones = 2",
+            "network.tier[0].zones: unknown key; expected one of placement",
+        ),
+        (
+            FILE + '[[network.tier]]\nswitches = 3\nuplink_rate = "1 Gbit"',
+            "network.tier[0].switches: expected at most 2",
+        ),
+        (
+            FILE + '[[network.tier]]\nswitches = 2\nuplink_rate = "1"',
+            "network.tier[0].uplink_rate: expected a rate with",
+        ),
         (FILE + "[[drift]]\nhost = 4\ncontention = 0.5", "drift[0].host: expected a number below"),
         (
             FILE + '[[drift]]\nat = "2 min"\nsizes = 8',

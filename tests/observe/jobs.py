@@ -19,7 +19,7 @@ FAST, SLOW = 5e8, 31.25e6
 
 
 def network(racks=(0, 0, 0, 0), rates=(FAST,) * 4, uplinks=(FAST,), names=HOSTS):
-    return Topology(tuple(range(len(racks))), racks, names, rates, uplinks)
+    return Topology.of_racks(tuple(range(len(racks))), racks, names, rates, uplinks)
 
 
 def started(group="world", ranks=(0, 1, 2, 3), hosts=HOSTS, mode="tune"):

@@ -34,7 +34,12 @@ def test_version_1_always_opens_whole():
     [run] = find_runs(path)
     read = [run.files[0][0], *(record for _, record in read_records(path))]
     written = [json.loads(line) for line in path.read_text().splitlines()]
-    assert json.loads(json.dumps([asdict(record) for record in read])) == written
+    for record, fields in zip(read, written, strict=True):
+        if old := fields.pop("topology", None):
+            assert [link.rate for link in record.topology.uplinks] == old["host_rates"]
+            assert record.topology.host_names == tuple(old["host_names"])
+            assert record.topology.path_latency(0, 1) == old["latency"]
+        assert json.loads(json.dumps(asdict(record))).items() >= fields.items()
 
 
 @pytest.mark.parametrize("sizes", [1, 40])

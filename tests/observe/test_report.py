@@ -97,7 +97,7 @@ def test_bad_input_gets_one_line(log, report):
     assert "a log's name" in report(log, "-o", log, code=2)
     assert log.read_text() == text
     for content, message in [
-        (text.replace('"version":1', '"version":2'), "format version 2"),
+        (text.replace('"version":2', '"version":3'), "format version 3"),
         (re.sub(r'"started":[0-9.]+', '"started":NaN', text), "expected seconds since 1970"),
         (text + text, "a second log starts"),
         (text.splitlines()[0], "before any group had started"),

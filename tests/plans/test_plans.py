@@ -8,23 +8,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dynamiccl.errors import InputError
-from dynamiccl.network.topology import Topology
+from dynamiccl.network.scenario import load_scenario
+from dynamiccl.network.topology import Topology, Uplink
 from dynamiccl.plans import COLLECTIVES, FAMILIES, STOCK, GlooArm, Planner, wire_limit_seconds
 from dynamiccl.plans.plan import SHARDED
 from dynamiccl.plans.program import compile_program
 
 SEEDED = settings(max_examples=30, derandomize=True, deadline=None, database=None)
 RATES = st.sampled_from([1e7, 3e7, 3.2e7, 5e8])
+LATENCIES = st.sampled_from([0.0, 1e-5, 0.02])
 
 
-def racked(rack_of_host, uplink_rates=None, host_rates=None):
+def racked(rack_of_host, uplink_rates=None, host_rates=None, **latencies):
     hosts, racks = len(rack_of_host), max(rack_of_host) + 1
-    return Topology(
+    return Topology.of_racks(
         tuple(range(hosts)),
         tuple(rack_of_host),
         tuple(f"host{n}" for n in range(hosts)),
         tuple(host_rates or [5e8] * hosts),
         tuple(uplink_rates or [3e7] * racks),
+        **latencies,
     )
 
 
@@ -35,11 +38,17 @@ def topologies(draw):
         return tuple(np.unique(drawn, return_inverse=True)[1].tolist())
 
     host_of_rank = labels(draw(st.integers(1, 16)))
-    rack_of_host = labels(max(host_of_rank) + 1)
-    uplinks = [draw(RATES) for _ in range(max(rack_of_host) + 1)]
-    return replace(
-        racked(rack_of_host, uplinks, [draw(RATES) for _ in rack_of_host]), host_of_rank=host_of_rank
-    )
+    hosts, links = max(host_of_rank) + 1, []
+    loose, nodes = list(range(hosts)), hosts
+    while True:  # each new switch takes some of the nodes that have no parent yet
+        taken = (
+            draw(st.lists(st.sampled_from(loose), min_size=1, unique=True)) if nodes < 2 * hosts else loose
+        )
+        links += [(node, Uplink(nodes, draw(RATES), draw(RATES), draw(LATENCIES))) for node in taken]
+        loose, nodes = [node for node in loose if node not in taken] + [nodes], nodes + 1
+        if len(loose) == 1:
+            names = tuple(f"host{n}" for n in range(hosts))
+            return Topology(host_of_rank, names, tuple(dict(sorted(links)).values()), draw(st.integers(1, 2)))
 
 
 def run(plan, inputs, rng):
@@ -112,6 +121,7 @@ def test_floats_get_the_same_bits_on_every_rank_and_in_any_order_of_arrival(fami
 @pytest.mark.parametrize(
     "topology",
     [
+        load_scenario("three-tier").topology(),
         racked([0, 1, 0, 1]),
         racked([0, 0, 0, 1, 1]),
         racked([0, 1, 2, 0, 2, 1]),
@@ -129,6 +139,41 @@ def test_best_plan_is_predicted_at_the_wires_limit(topology):
     )
 
 
+@pytest.mark.parametrize("collective", COLLECTIVES)
+@SEEDED
+@given(topologies(), st.integers(0, 15))
+def test_an_arms_connections_serve_every_root_and_no_arm_beats_the_wire(collective, topology, root):
+    planner, ranks, nbytes = Planner(topology), np.arange(topology.size), 64 << 20
+    for arm, seconds in planner.arms(collective, nbytes).items():
+        if arm != STOCK and topology.hosts > 1:
+            counts, plan = (
+                planner.connections([(arm, collective)]),
+                planner.plan(arm, collective, root % topology.size),
+            )
+            assert (counts == counts.T).all()
+            assert (counts[ranks, plan.trees.parents] > 0)[plan.trees.is_edge].all()
+        assert seconds >= wire_limit_seconds(topology, nbytes, collective) - topology.longest_latency
+
+
+def test_a_long_link_gets_several_paced_connections_and_the_links_within_a_site_one():
+    planner = Planner(topology := load_scenario("cross-site").topology())
+    arms = planner.arms("all_reduce", 64 << 20)
+    best = GlooArm.parse(min(arms, key=arms.get))
+    variants = {(each.connections, each.paced) for each in map(GlooArm.parse, arms.keys() - {STOCK})}
+    assert {
+        (best.connections // 2, True),
+        (2 * best.connections, True),
+        (best.connections, False),
+    } <= variants
+    counts = planner.connections([(best.name, "all_reduce")])
+    assert (counts[0, 1], counts[0].max()) == (1, best.connections)
+    paced = sum(
+        sum(planner.pacing_rates(planner.plan(best.name, "all_reduce"), rank).values()) for rank in (0, 1)
+    )
+    assert paced == pytest.approx(topology.path_rate(0, 2), rel=0.06)
+    assert arms[STOCK] > 2.5 * arms[best.name]
+
+
 def test_stock_is_priced_by_how_often_its_ring_changes_rack():
     interleaved, contiguous = (
         Planner(racked(racks)).seconds(STOCK, "all_reduce", 8 << 20) for racks in ([0, 1, 0, 1], [0, 0, 1, 1])
@@ -137,7 +182,7 @@ def test_stock_is_priced_by_how_often_its_ring_changes_rack():
 
 
 def test_high_latency_calls_for_few_hops():
-    arms = Planner(replace(racked([0] * 8), latency=5e-3)).arms("all_reduce", 64 << 10)
+    arms = Planner(racked([0] * 8, latency=5e-3)).arms("all_reduce", 64 << 10)
     assert min(arms, key=arms.get) in ("direct", "star")
     assert arms[STOCK] > 5 * min(arms.values())
 
@@ -147,7 +192,7 @@ def test_measuring_noise_does_not_unbalance_equal_racks():
     assert len(set(plan.trees.shares.tolist())) == 1
 
 
-@pytest.mark.parametrize("arm", ["rink", "ring:7k", ""])
+@pytest.mark.parametrize("arm", ["rink", "ring:7k", "", "ring:x0", "ring:x65", "ring:paced:x2"])
 def test_unknown_arm_is_refused_with_the_choices(arm):
     with pytest.raises(InputError, match="hier"):
         GlooArm.parse(arm)

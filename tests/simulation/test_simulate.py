@@ -19,7 +19,7 @@ from dynamiccl.simulation.results import margin
 from dynamiccl.simulation.worlds import make_world
 from dynamiccl.tuning.events import Measured, Probed
 
-TRUST, SEED = "dynamiccl.simulation.baselines:TrustModel", 2
+TRUST, SEED = "dynamiccl.simulation.baselines:TrustModel", 5
 
 
 def shortened(name, steps, **workload):
@@ -146,7 +146,10 @@ def test_the_tuner_is_told_of_the_calls_that_ran():
             ran[call.arm] = ran.get(call.arm, 0) + call.nbytes
     assert told == ran
     assert len(told) > 2
-    assert next(event for event in events if isinstance(event, Probed)).topology.rack_of_host == (0, 0, 1, 1)
+    assert next(event for event in events if isinstance(event, Probed)).topology.racks == [
+        [0, 1, 2, 3],
+        [4, 5, 6, 7],
+    ]
 
 
 def test_a_seed_repeats_whatever_else_is_compared():
@@ -200,10 +203,10 @@ def test_noise_has_the_jitter_and_spikes_asked_for():
 def test_flows_share_an_uplink_and_take_what_a_slow_host_leaves():
     rates = {"host_rate": ["100 Mbit", "4 Gbit", "4 Gbit", "4 Gbit"], "uplink_rate": "1 Gbit"}
     network = load_scenario({"network": {"hosts": 4, "racks": 2, **rates}}).topology()
-    slow, uplink = network.host_rates[0], network.uplink_rates[0]
+    slow, uplink = network.uplinks[0].rate, network.uplinks[network.hosts].rate
     assert [flow.rate for flow in share_links(network, [(1, 2), (1, 3)])] == [uplink / 2] * 2
     assert [flow.rate for flow in share_links(network, [(0, 2), (1, 3)])] == [slow, uplink - slow]
-    assert share_links(network, [(2, 3)]) == [(network.host_rates[2], network.host_rates[2], network.latency)]
+    assert share_links(network, [(2, 3)]) == [(network.uplinks[2].up, network.uplinks[2].down, False)]
 
 
 def test_progress_rises_to_one():

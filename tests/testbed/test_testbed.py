@@ -215,8 +215,73 @@ def test_nothing_outlives_sigkill(kill):
     assert machine() == before
 
 
+PING = """
+import socket, sys, time
+peer = socket.socket(type=socket.SOCK_DGRAM)
+peer.connect((sys.argv[1], 9))
+peer.settimeout(0.5)
+for _ in range(2):  # the second needs no ARP. A closed port answers with an error.
+    began = time.monotonic()
+    peer.send(b"")
+    try: peer.recv(1)
+    except ConnectionRefusedError: seconds = time.monotonic() - began
+    except TimeoutError: seconds = float("inf")
+print(seconds)
+"""
+COUNT = """
+import socket
+(server := socket.socket(type=socket.SOCK_DGRAM)).bind(("", 5000))
+server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+print(flush=True)
+count = 0
+while server.recv(9) != b"end": count += 1
+print(count)
+"""
+SCATTER = """
+import socket, sys, time
+peer = socket.socket(type=socket.SOCK_DGRAM)
+for data in [b""] * 400 + [b"end"] * 100:
+    peer.sendto(data, (sys.argv[1], 5000))
+    time.sleep(0.001)
+"""
+
+
+def round_trip(bed, host, other):
+    return float(output(bed.command(host, [sys.executable, "-c", PING, bed.address(other)])))
+
+
+def test_each_tier_adds_its_latency_and_a_cut_uplink_comes_back():
+    tier = {"switches": 2, "uplink_rate": "50 Mbit/s", "downlink_rate": "20 Mbit/s", "cross_latency": "40 ms"}
+    with Testbed(
+        {"network": PAIR | {"hosts": 4, "racks": 4, "cross_latency": "5 ms", "tier": [tier]}}
+    ) as bed:
+        assert round_trip(bed, 0, 1) >= 0.01
+        assert 0.08 <= round_trip(bed, 0, 2) < float("inf")
+        assert [mbits(bed._switches)[device] for device in ("out4", "in4")] == [49, 19]
+        bed.cut(uplink=4)
+        assert round_trip(bed, 0, 1) < round_trip(bed, 0, 2) == float("inf")
+        bed.restore(uplink=4)
+        assert eventually(lambda: round_trip(bed, 0, 2) < float("inf"))
+
+
+def test_a_lossy_link_loses_its_share():
+    with Testbed({"network": PAIR | {"cross_loss": 0.25}}) as bed:
+        assert eventually(lambda: round_trip(bed, 0, 1) < float("inf"))
+        with bed.popen(1, [sys.executable, "-c", COUNT], stdout=subprocess.PIPE) as counter:
+            counter.stdout.readline()
+            output(bed.command(0, [sys.executable, "-c", SCATTER, bed.address(1)]))
+            assert 260 < int(counter.stdout.read()) < 340
+
+
+def test_each_interface_carries_its_own_addresss_traffic():
+    with Testbed({"network": {"hosts": 2, "host_rate": "1 Gbit/s", "interfaces": 2}}) as bed:
+        assert bed.environment(0)["GLOO_SOCKET_IFNAME"] == "eth0,eth1"
+        listen(bed, 1)
+        assert send(bed, 0, "10.77.1.2").returncode == 0
+        sent = {device: qdisc["bytes"] for device, qdisc in shapers(bed._switches).items()}
+        assert sent["port1i1"] > 50 * sent["port1"]
+
+
 def test_what_it_cannot_play_is_said():
-    with pytest.warns(UserWarning, match="not latency"):
-        Testbed("two-zones")
     with pytest.raises(InputError, match="at most 64 hosts"):
         Testbed({"network": PAIR | {"hosts": 65}})

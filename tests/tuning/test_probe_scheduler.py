@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from dynamiccl.network.topology import Topology
@@ -7,8 +5,12 @@ from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.events import Changed
 from dynamiccl.tuning.probe_scheduler import ProbeScheduler
 
-RACKS = Topology((0, 1, 2, 3), (0, 1, 0, 1), tuple("abcd"), (5e8,) * 4, (3e7, 3e7))
-EVEN = replace(RACKS, rack_of_host=(0,) * 4, uplink_rates=(5e8,))
+
+def racked(racks=(0, 1, 0, 1), host_rates=(5e8,) * 4, uplink_rates=(3e7, 3e7), **latencies):
+    return Topology.of_racks(range(4), racks, "abcd", host_rates, uplink_rates, **latencies)
+
+
+RACKS, EVEN = racked(), racked((0,) * 4, uplink_rates=(5e8,))
 COST = 1.0
 
 
@@ -78,10 +80,35 @@ def test_one_host_and_a_pinned_arm_are_never_probed_again():
         ({"uplink_rates": (3e7, 2e7)}, True),
         ({"host_rates": (4e8,) * 4}, False),
         ({"host_rates": (5e8, 5e8, 5e8, 1e8)}, True),
-        ({"rack_of_host": (0, 0, 1, 1)}, True),
+        ({"racks": (0, 0, 1, 1)}, True),
     ],
 )
 def test_only_a_map_that_differs_by_more_than_a_probes_error_brings_new_plans(change, anew):
     scheduler, _ = mapped()
-    assert scheduler.record(1, 0, replace(RACKS, **change), COST) == anew
+    assert scheduler.record(1, 0, racked(**change), COST) == anew
     assert (scheduler.topology == RACKS) != anew
+
+
+def test_a_long_link_puts_off_the_first_probe():
+    assert not ProbeScheduler(Budget(), 4, False).due(0, 0.1, [], round_trip_seconds=0.07)
+    assert ProbeScheduler(Budget(), 4, False).due(0, 1.0, [], round_trip_seconds=0.07)
+
+
+@pytest.mark.parametrize("against_map", [(2.0, 0.4), (0.5, 2.0)])
+def test_a_map_that_the_jobs_traffic_contradicts_is_checked_and_less_often_once_confirmed(against_map):
+    scheduler, _ = mapped(budget_seconds=3 * COST)
+    scheduler.check(1.2, 0.8)
+    assert not scheduler.due(1, 0, [])
+    scheduler.check(*against_map)
+    assert scheduler.due(1, 0, []) == "the job's traffic contradicts the map"
+    scheduler.record(2, 0, RACKS, COST)
+    assert not scheduler.due(3, 0, [])
+
+
+def test_traffic_that_beats_the_map_raises_its_long_links_and_no_others():
+    near, far = mapped()[0], mapped(racked(cross_latency=0.03))[0]
+    for scheduler in near, far:
+        scheduler.check(0.7, 1.3)
+    assert near.corrected_map() is None
+    assert [link.rate for link in far.corrected_map().uplinks] == pytest.approx([5e8] * 4 + [3.9e7] * 2)
+    assert far.corrected_map() is None

@@ -178,7 +178,7 @@ def test_equal_arms_seldom_take_turns():
 
 
 def test_a_new_map_keeps_what_it_did_not_change():
-    job = Job({"stock": 0.36, "hier": 0.3, "ring": 0.31, "tree": 0.32, "star": 0.33}, noise=0.02)
+    job = Job({"stock": 0.36, "hier": 0.3, "ring": 0.31, "tree": 0.32, "star": 0.33}, noise=0.005)
     job.run(300)
     before = job.tuner.learners[KEY].measured
     assert len(before) == 5

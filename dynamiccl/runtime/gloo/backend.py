@@ -12,22 +12,22 @@ from dynamiccl.control.messages import Sendable
 from dynamiccl.control.probe_lock import ProbeLock
 from dynamiccl.control.rendezvous import Directory
 from dynamiccl.network.topology import Topology
-from dynamiccl.plans import STOCK, Planner
+from dynamiccl.plans import COLLECTIVES, STOCK, Planner
+from dynamiccl.plans.candidates import CandidateSource
 from dynamiccl.runtime.backend import Map, Review, Update
 from dynamiccl.runtime.gloo.plan_run import Plans
 from dynamiccl.runtime.job import Job
-from dynamiccl.transport.links import SocketLink
 from dynamiccl.transport.tcp import fit_window
 from dynamiccl.tuning.intervals import Decision
 from dynamiccl.tuning.profile import GroupProfile
 
 
 class Adopt(Sendable):
-    """A request: plan for this map from the next interval on."""
+    """A request: close the ports, and plan for this map from the next interval on."""
 
     topology: Topology
-    chunk_nbytes: int | None
-    """None until a plan has needed all the links."""
+    chunk_nbytes: int
+    """The most that every link carries at once."""
 
 
 class GlooBackend(LinkServer):
@@ -54,15 +54,14 @@ class GlooBackend(LinkServer):
         members, links, topology = member.members, self.links, request.topology
         if topology != self._topology:
             self._topology, self.setup = topology, None
-            self._job.share_map(members.ranks, topology)
-        if request.chunk_nbytes and not self.setup:
-            if len(links) < members.size - 1:
-                raise ConnectionError("a link has closed")
-            self.setup = Plans(Planner(topology), members.rank, links, request.chunk_nbytes)
+            self._job.share_map(members, topology)
+        if not self.setup or self.setup.chunk_nbytes != request.chunk_nbytes:
+            self.setup = Plans(Planner(topology), members.rank, request.chunk_nbytes)
+        self.setup.links = links
         own, host_of = topology.host_of_rank[members.rank], topology.host_of_rank
-        for peer, link in links.items():
-            if isinstance(link, SocketLink) and host_of[peer] != own:
-                fit_window(link.connection, topology.path_rate(own, host_of[peer]))
+        for peer, each in links.items():
+            for link in each if host_of[peer] != own else ():
+                fit_window(link.connection, topology.path_rate(own, host_of[peer]) / topology.interfaces)
         return None
 
 
@@ -77,13 +76,14 @@ class GlooReviewer:
         self._pinned = bool(job.options_for(self._members.backend).arm)
         self._probe_lock = ProbeLock(directory, job.pool)
         self._linker: Linker | None = None
-        self._adopted: Topology | None = None
         self._shared: Topology | None = None
         """The job's map when it was last looked at."""
-        self._links_changed = False
+        self._planner: Planner | None = None
+        self._uses: set[tuple[str, str]] = set()
+        """The arms and collectives that have their links, under the adopted map."""
 
     def review(self, review: Review) -> Update:
-        first, shared = self._adopted is None, self._job.shared_map(self._members.ranks)
+        first, shared = self._planner is None, self._job.shared_map(self._members, self._coordinator.hosts)
         if first:
             known = shared or self._stored
         else:
@@ -97,22 +97,25 @@ class GlooReviewer:
             return Update(Map(known))
         return self._probe(self._linker) if review.paused else Update()
 
-    def prepare(self, decision: Decision, topology: Topology | None) -> None:
-        if not (topology and (linker := self._linker)):
+    def prepare(self, decision: Decision, source: CandidateSource | None) -> None:
+        if not (linker := self._linker):
             return
-        if {decision.default, *decision.arms.values(), *decision.best.values()} != {STOCK}:
-            self._links_changed |= linker.link(range(self._members.size))
-        if self._links_changed or topology is not self._adopted:
-            linked = len(linker.linked) == self._members.size
-            self._coordinator.ask_all(Adopt(topology, linker.chunk_nbytes if linked else None))
-            if topology is not self._adopted:
-                self._shared = self._job.shared_map(self._members.ranks)
-            self._adopted, self._links_changed = topology, False
+        if isinstance(planner := source, Planner):
+            uses = {(arm, key[0]) for arms in (decision.arms, decision.best) for key, arm in arms.items()}
+            uses |= {(decision.default, collective) for collective in COLLECTIVES}
+            is_new, self._planner = planner is not self._planner, planner
+            uses = {use for use in uses if use[0] != STOCK} - (set() if is_new else self._uses)
+            self._uses = uses if is_new else self._uses | uses
+            if (uses and linker.link(planner.connections(uses))) or is_new:
+                self._coordinator.ask_all(Adopt(planner.topology, linker.chunk_nbytes))
+                linker.entries.clear()
+            if is_new:
+                self._shared = self._job.shared_map(self._members, self._coordinator.hosts)
+        linker.close_ports()
 
     def _probe(self, linker: Linker) -> Update:
         if not any(linker.host_of_rank):  # one host, and so no test
             return Update(Map(*linker.probe()))
         # A pinned arm must start at the same call in every run.
         with self._probe_lock.held(math.inf if self._pinned else TUNING.probe_wait_seconds) as held:
-            self._links_changed |= held  # the windows must be fitted anew
             return Update(Map(*linker.probe())) if held else Update()

@@ -31,12 +31,15 @@ from dynamiccl.runtime.messages import impossible
 from dynamiccl.runtime.operators import Operator
 from dynamiccl.runtime.torch_api import Boxed
 from dynamiccl.transport.executor import Task
+from dynamiccl.transport.links import slot_channel
 from dynamiccl.transport.loop import TICK_SECONDS
 from dynamiccl.transport.sockets import CLOSED, MISMATCH, PeerError
 from dynamiccl.transport.threads import Function, SerialExecutor
 
 UNTUNED = 0
 """The signature of any call that is not tuned."""
+# A link that holds less is full with one chunk, so starting the next call early would only cost copies.
+LEAST_OVERLAP_NBYTES = 64 << 10
 
 
 class GlooEngine(Group):
@@ -44,7 +47,9 @@ class GlooEngine(Group):
 
     def __init__(self, job: Job, members: Members, directory: Directory, stock: Any) -> None:
         super().__init__(job, members, directory, stock, GlooBackend(job, directory))
-        self._size = members.size
+        self._size, self._slot = members.size, 0
+        self._overlaps = torch_api.threads(stock) > 1
+        """With one thread, Gloo finishes a call before it starts the next, and a script may count on that."""
         self._held: deque[Call] = deque()
         self._plans: deque[Call] = deque()
         self._unfinished: set[Outcome] = set()
@@ -203,7 +208,11 @@ class GlooEngine(Group):
         if call.earlier:
             # Peers take a barrier to mean that our callbacks have run, but those may wait for a later call.
             return len(self._held) > 1 or bool(self.failure) or all(each.done for each in call.earlier)
-        return call.message is None or self.ready()
+        if call.message is None:
+            return True
+        return self.ready() and not (
+            self.intervals.isolating and (self._plans or self._watched) and not self.failure
+        )
 
     def _detach(self, call: Call) -> None:
         call.detach()
@@ -228,6 +237,10 @@ class GlooEngine(Group):
                 raise dist.DistBackendError(self.failure)
             if message and tuned:
                 call.arm, call.batch, call.sample = self.place(message.collective, message.nbytes)
+            if batch := call.batch:
+                batch.depth = max(
+                    batch.depth, len(self._plans) + len(self._watched) + max(1, len(self._held))
+                )
         except dist.DistBackendError as error:
             call.error, self._out_of_order = error.with_traceback(None), True
         if call.arm != STOCK and call.index >= self.failed_index:
@@ -244,9 +257,12 @@ class GlooEngine(Group):
             self._detach(call)
         if call.arm != STOCK and not call.error:
             assert self.member and call.message
-            channel = self.member.channel
-            call.run = PlanRun(self.intervals.setup, call.arm, call.message, channel, self.digests.latest)
+            channel, plans, self._slot = self.member.channel, self.intervals.setup, self._slot + 1
+            own_channel = slot_channel(channel, self._slot)
+            call.run = PlanRun(plans, call.arm, call.message, own_channel, self.digests.latest)
             call.task = Task(channel, call.run.steps(call.owns_inputs), partial(self._end_plan, call))
+            if self._overlaps and plans.in_flight_nbytes >= LEAST_OVERLAP_NBYTES:
+                call.task.backlog = call.run.backlog
             self._plans.append(call)
             call.executor = self.member.transport.executor
             call.drives = call.executor.submit(call.task, can_drive=call.work is None)
@@ -335,7 +351,7 @@ class GlooEngine(Group):
     def _fail_plan(self, call: Call, error: BaseException) -> None:
         problem = error.problem if isinstance(error, PeerError) else None
         if isinstance(error, PeerError) and problem == CLOSED and self.member:
-            channel, links = self.member.channel, self.intervals.setup.links.values()
+            channel, links = self.member.channel, chain(*self.intervals.setup.links.values())
             call.executor.submit(
                 Task(-channel, announce_loss(channel, links, error.peers[0]), lambda _: None)
             )
@@ -361,8 +377,8 @@ class GlooEngine(Group):
             sample.arrival, sample.start, sample.finish = call.arrival, call.started, self._progress
         if call.batch:
             self.ended(call.batch)
-        if self.retired or call.completion:
-            self.changed.notify_all()
+        if self.retired or call.completion or self._held:
+            self.wake()
 
     def _finish(self, call: Call, result: Any, error: BaseException | None) -> None:
         if not (outcome := call.outcome):

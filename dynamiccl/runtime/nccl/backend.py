@@ -8,8 +8,8 @@ from dynamiccl.control.member import Member
 from dynamiccl.control.messages import Sendable
 from dynamiccl.nccl.arms import Arm
 from dynamiccl.nccl.plugin import Offer
-from dynamiccl.network.topology import Topology
 from dynamiccl.plans import STOCK
+from dynamiccl.plans.candidates import CandidateSource
 from dynamiccl.runtime.backend import Review, Update
 from dynamiccl.runtime.job import Job
 from dynamiccl.runtime.nccl.candidates import ROOM_NBYTES, NcclCandidates
@@ -111,7 +111,7 @@ class NcclReviewer:
         favourites = self._stored | {key: arm for key, arm in review.best.items() if arm != STOCK}
         return Update(candidates=NcclCandidates(dict(self._costs), favourites, self._has_room))
 
-    def prepare(self, decision: Decision, topology: Topology | None) -> None:
+    def prepare(self, decision: Decision, source: CandidateSource | None) -> None:
         if self._adopted != self._wanted:
             self._adopted = self._wanted
             self._coordinator.ask_all(self._wanted)

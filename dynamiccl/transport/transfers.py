@@ -1,0 +1,187 @@
+"""Moves one call's chunks over its links, whichever chunk can move next.
+
+Where a peer has several connections, each starts with one chunk, and takes the next whenever it has room.
+So a slow one carries less. Each still carries its chunks in the program's order, and so cannot deadlock.
+"""
+
+import select
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import cast
+
+from dynamiccl.plans.program import Program, Transfer
+from dynamiccl.transport.executor import POLL_SECONDS, Steps
+from dynamiccl.transport.links import ABORT, Link, LinkError, SocketLink, Stream
+
+Links = Mapping[int, Sequence[Link]]
+"""By the peer's rank."""
+Combine = Callable[[Transfer, memoryview], None]
+
+
+class _End:
+    """One connection's part in one direction of the traffic with a peer."""
+
+    __slots__ = "link", "queue", "stream", "transfer"
+
+    def __init__(self, link: Link, stream: Stream, transfer: Transfer, queue: list[Transfer]) -> None:
+        self.link, self.stream = link, stream
+        self.transfer: Transfer | None = transfer
+        self.queue = queue
+        """The transfers that no connection has taken, with the next one last."""
+
+    @property
+    def upcoming(self) -> Transfer | None:
+        return self.transfer or (self.queue[-1] if self.queue else None)
+
+    def take(self) -> Transfer | None:
+        self.transfer = self.queue.pop()
+        return self.transfer
+
+
+class _StripedSender(_End):
+    """A chunk's tag says which it is: the call's, plus the number of chunks that follow it."""
+
+    __slots__ = ("tag",)
+    tag: int
+
+    def take(self) -> Transfer | None:
+        self.stream.tag = (self.tag + len(self.queue) - 1) % ABORT
+        return super().take()
+
+
+class _StripedReceiver(_End):
+    __slots__ = "expected", "open"
+    expected: dict[int, Transfer]
+    """By tag."""
+    open: set["_StripedReceiver"]
+    """Those of the peer's connections that may yet bring some."""
+
+    def take(self) -> Transfer | None:
+        try:
+            if (tag := cast(SocketLink, self.link).next_tag(self.stream)) is None:
+                return None
+        except LinkError as error:
+            if not error.orderly:
+                raise
+            tag = ABORT  # a peer may leave after its last call, whose end is still on other connections
+        if tag in self.expected:
+            self.stream.tag, self.transfer = tag, self.expected.pop(tag)
+            self.queue.pop()  # only its length matters
+            return self.transfer
+        self.queue = []
+        self.open.discard(self)
+        if not self.open:
+            self.link.receive(self.stream, 0, None)  # raises what is wrong
+        return None
+
+
+class Transfers:
+    def __init__(self, program: Program, links: Links, stream: Stream) -> None:
+        self._stream, self._turns = stream, [0] * program.chunks
+        self._sending = [
+            end for peer in program.sends for end in _ends(links[peer], stream, program.sends[peer], True)
+        ]
+        self._receiving = [
+            end
+            for peer in program.receipts
+            for end in _ends(links[peer], stream, program.receipts[peer], False)
+        ]
+        self.left = program.transfers
+        self.moved = perf_counter()
+        """When a chunk last came or went."""
+        self.awaited: Mapping[Link, int] = {}
+
+    def forget(self) -> None:
+        """The call has failed."""
+        for end in self._sending + self._receiving:
+            end.link.forget(end.stream)
+
+    def steps(self, source: memoryview, target: memoryview, combine: Combine) -> Steps:
+        """A chunk is read from `source` until something has been received into it, and then from `target`."""
+        sending, receiving, turns, looked = self._sending, self._receiving, self._turns, 0.0
+        for end in sending + receiving:
+            end.link.wake()
+        while before := self.left:
+            for end in sending:
+                transfer = end.upcoming
+                if transfer and end.link.can_send and turns[transfer.chunk] >= transfer.turn:
+                    if not end.transfer:
+                        end.take()
+                    data = (target if transfer.turn else source)[transfer.start : transfer.stop]
+                    if end.link.send(end.stream, data, transfer):
+                        end.transfer = None
+                        self.left -= 1
+            for end in receiving:
+                link = end.link
+                if not (
+                    (link.can_receive or link.early)
+                    and (transfer := end.transfer or (end.take() if end.queue else None))
+                ):
+                    continue
+                start, stop, chunk, turn, combines, _ = transfer
+                if turns[chunk] != turn:
+                    continue
+                if (
+                    received := link.receive(
+                        end.stream, stop - start, None if combines else target[start:stop]
+                    )
+                ) is None:
+                    continue
+                if combines:
+                    combine(transfer, received)
+                link.release()
+                turns[chunk] += 1
+                end.transfer = None
+                self.left -= 1
+            if self.left < before:
+                self.moved = perf_counter()
+                continue
+            sends = [end for end in sending if (it := end.upcoming) and turns[it.chunk] >= it.turn]
+            reads = [
+                end.link
+                for end in receiving
+                if (turns[end.transfer.chunk] == end.transfer.turn if end.transfer else end.queue)
+            ]
+            if perf_counter() - max(self.moved, looked) >= POLL_SECONDS:
+                looked = perf_counter()
+                for link in reads:  # an abort is too short to wake us
+                    link.wake()
+                for end in sends:
+                    end.link.look_for_abort(self._stream.channel)
+            else:
+                for end in sends:
+                    if end.transfer or type(end) is _End:  # or another connection may take the chunk
+                        end.link.queue(end.stream)
+                masks = _masks([end.link for end in sends], reads)
+                self.awaited = masks or self.awaited
+                yield masks
+
+
+def _ends(links: Sequence[Link], stream: Stream, transfers: list[Transfer], sends: bool) -> list[_End]:
+    queue = transfers[::-1]
+    if len(links) == 1 or len(queue) == 1:
+        return [_End(links[0], stream, queue.pop(), queue)]
+    ends: list = []
+    for link in links[: len(queue)]:
+        own = Stream(stream.channel, (stream.tag + len(queue) - 1) % ABORT)
+        ends.append((_StripedSender if sends else _StripedReceiver)(link, own, queue.pop(), queue))
+    expected, every = {(stream.tag + number) % ABORT: each for number, each in enumerate(queue)}, set(ends)
+    for end in ends:
+        if sends:
+            end.tag = stream.tag
+        else:
+            end.expected, end.open = expected, every
+    return ends
+
+
+def _masks(sends: list[Link], reads: list[Link]) -> dict[Link, int] | None:
+    """What to poll for, or None if a link can go on already."""
+    masks = {}
+    for link in sends:
+        # It heard so while receiving, or it is another's turn.
+        if link.can_send and link.send_event == select.POLLIN:
+            return None
+        masks[link] = link.send_event
+    for link in reads:
+        masks[link] = masks.get(link, 0) | select.POLLIN
+    return masks
