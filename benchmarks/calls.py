@@ -8,6 +8,7 @@ import json
 import os
 import time
 from datetime import timedelta
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ parser.add_argument("--nbytes", type=float, required=True)
 parser.add_argument("--buckets", type=int, default=1, help="asynchronous calls in each step")
 parser.add_argument("--steps", type=int, default=10)
 parser.add_argument("--pause", type=float, default=0.0, help="seconds between steps")
+parser.add_argument("--torchft", action="store_true", help="on a group of torchft's, with no default group")
 args = parser.parse_args()
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 generator, shard = torch.Generator().manual_seed(rank), int(args.nbytes) // 4 // size
@@ -40,19 +42,26 @@ store = dist.TCPStore(
     os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), size, rank == 0, timedelta(minutes=5)
 )
 
+group = import_module("torchft").ProcessGroupGloo() if args.torchft else None
+
 began = time.perf_counter()
-dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+if group is None:
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+else:
+    group.configure(f"{os.environ['MASTER_ADDR']}:{store.port}/job", str(rank), rank, size)
 steps = []
 for step in range(args.steps):
     time.sleep(args.pause)
     started = time.perf_counter()
-    for work in [call(*each, async_op=args.buckets > 1) for each in zip(wholes, parts, strict=True)]:
+    for work in [
+        call(*each, group=group, async_op=args.buckets > 1) for each in zip(wholes, parts, strict=True)
+    ]:
         work and work.wait()
     steps.append(time.perf_counter() - started)
     if rank == 0:
         print(step + 1, flush=True)
-dist.barrier()
-dist.destroy_process_group()
+dist.barrier() if group is None else group.barrier(dist.BarrierOptions()).wait()
+dist.destroy_process_group() if group is None else group.shutdown()
 seconds = time.perf_counter() - began
 if rank == 0:
     checksum = sum(int(each.sum()) for each in wholes + parts)

@@ -1,14 +1,9 @@
 """Settled collectives against stock, Open MPI and the wire: `python -m benchmarks.collectives [CASE]...`"""
 
-import json
-import os
-import shlex
-import subprocess
-import sys
-from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness import DYNAMICCL, HERE, TIMEOUT_SECONDS, chosen, cluster, even, launch, racks, show
+from benchmarks.harness import DYNAMICCL, chosen, cluster, even, launch, racks, show
+from benchmarks.open_mpi import open_mpi
 from dynamiccl.network.quantities import parse_size
 from dynamiccl.plans import COLLECTIVES, wire_limit_seconds
 from dynamiccl.units import size_text, time_text
@@ -39,23 +34,6 @@ CASES = {
 }
 
 
-def open_mpi(where, sizes):
-    mpirun = [Path(sys.executable).with_name("mpirun"), "--allow-run-as-root", "--oversubscribe"]
-    program = [sys.executable, HERE / "mpi_all_reduce.py", *map(str, sizes)]
-    if isinstance(where, int):
-        command, variables = [*mpirun, "-n", str(where), *program], {}
-    else:
-        # mpirun starts every rank on the first host, and each moves to its own.
-        moves = "".join(
-            f"{host}) exec {shlex.join(where.command(host, program))};; " for host in range(where.hosts)
-        )
-        tcp = ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "eth0", "-n", str(where.hosts)]
-        command = where.command(0, [*mpirun, *tcp, "sh", "-c", f"case $OMPI_COMM_WORLD_RANK in {moves} esac"])
-        variables = {"PMIX_MCA_ptl_tcp_remote_connections": "1", "PMIX_MCA_ptl_tcp_if_include": "eth0"}
-    printed = subprocess.check_output(command, env=os.environ | variables, timeout=TIMEOUT_SECONDS)
-    return json.loads(printed.splitlines()[-1])
-
-
 def measure(name, case):
     sizes = [parse_size(size) for size in case.sizes.split(",")]
     with cluster(case.network) as where:
@@ -74,7 +52,7 @@ def measure(name, case):
         mpi = open_mpi(where, sizes) if case.mpi else [None] * len(sizes)
     for row, mpi_seconds in zip(rows, mpi, strict=True):
         tuned = row["tuned"]["seconds"]
-        wired = case.collective == "all_reduce" and not isinstance(where, int) and row["nbytes"] >= 1 << 20
+        wired = not isinstance(where, int) and row["nbytes"] >= 1 << 20
         yield [
             name,
             size_text(row["nbytes"]),
@@ -84,7 +62,9 @@ def measure(name, case):
             row["arm"],
             f"{row['speedup']:.2f}x",
             f"{mpi_seconds / tuned:.2f}x" if mpi_seconds else "",
-            f"{tuned / wire_limit_seconds(where.topology, row['nbytes']) - 1:+.1%}" if wired else "",
+            f"{tuned / wire_limit_seconds(where.topology, row['nbytes'], case.collective) - 1:+.1%}"
+            if wired
+            else "",
         ]
 
 

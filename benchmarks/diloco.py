@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -23,8 +24,8 @@ class Outcome(NamedTuple):
     """From the kill to the survivor's next sync."""
     back_seconds: float
     """From the restart to the next sync of both."""
-    output: str
-    """The survivor's."""
+    outputs: tuple[str, str]
+    """Of both sites, before the loss and after it."""
 
 
 def run(bed, folder, wrapper, width, syncs=5, victim=1, heartbeat_ms=5000):
@@ -40,9 +41,11 @@ def run(bed, folder, wrapper, width, syncs=5, victim=1, heartbeat_ms=5000):
             stack.callback(process.kill)
             return process
 
-        def site(host, stdout):
+        def site(host, stdout=None):
             argv = [*wrapper, sys.executable, EXAMPLE, str(host), f"--width={width}", "--syncs=1000000"]
-            return start(host, argv, stdout=stdout)
+            return start(
+                host, argv, stdout=stdout or stack.enter_context(Path(folder, "other.out").open("w"))
+            )
 
         def wait_for(count, participants):
             times = []
@@ -54,21 +57,25 @@ def run(bed, folder, wrapper, width, syncs=5, victim=1, heartbeat_ms=5000):
                     return times
             raise RuntimeError("".join(lines))
 
+        def output():
+            text = "".join(lines) + Path(folder, "other.out").read_text()
+            lines.clear()
+            return text
+
         lighthouse = [LIGHTHOUSE, "--min_replicas=1", f"--heartbeat_timeout_ms={heartbeat_ms}"]
         start(0, lighthouse, stdout=subprocess.DEVNULL)
-        survivor, other, lines = site(1 - victim, subprocess.PIPE), site(victim, subprocess.DEVNULL), []
+        survivor, other, lines = site(1 - victim, subprocess.PIPE), site(victim), []
         before = wait_for(syncs, 2)
         time.sleep((before[-1] - before[-2]) / 2)
         other.kill()
+        first = output()
         killed = time.time()
         (alone,) = wait_for(1, 1)
         restarted = time.time()
-        site(victim, subprocess.DEVNULL)
+        site(victim)
         after = wait_for(syncs, 2)
-    gaps = [
-        later - earlier for times in (before, after) for earlier, later in zip(times, times[1:], strict=False)
-    ]
-    return Outcome(gaps, alone - killed, after[0] - restarted, "".join(lines))
+    gaps = [later - earlier for times in (before, after) for earlier, later in pairwise(times)]
+    return Outcome(gaps, alone - killed, after[0] - restarted, (first, output()))
 
 
 if __name__ == "__main__":

@@ -41,10 +41,10 @@ class Linker:
         if not (new := counts > self._made).any():
             return False
         sharing = bool((new & same_host).any())
-        self._listen(np.flatnonzero(new.any(axis=1)).tolist(), sharing)
+        self._listen(ranks := np.flatnonzero(new.any(axis=1)).tolist(), sharing)
         calls, retry_seconds = new & (names[:, None] > names), self._coordinator.retry_seconds
         requests = {}
-        for rank in np.flatnonzero(calls.any(axis=1)).tolist():
+        for rank in ranks:
             peers = np.flatnonzero(calls[rank]).tolist()
             requests[rank] = Connect(
                 tuple((self.entries[peer], int(counts[rank, peer])) for peer in peers), retry_seconds

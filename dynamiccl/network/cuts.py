@@ -15,7 +15,7 @@ from dynamiccl.network.flows import Measure, Readings, Test, round_robin
 
 MOST_ENDS = 12
 # A link counts as full within this ratio of its rate.
-FULL_RATIO = 1.2
+FULL_RATIO = 1.3
 # What a cut must explain, summed over flows. One flow each way at about half its ends' rate is too little.
 LEAST_GAIN = 1.0
 # A busy core can slow a flow by less than this ratio, so such a test is run again.

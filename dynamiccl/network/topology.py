@@ -114,6 +114,11 @@ class Topology:
         return len(self.uplinks)
 
     @property
+    def uplink_rates(self) -> tuple[float, ...]:
+        """Of the switches' uplinks, the racks' first."""
+        return tuple(link.rate for link in self.uplinks[self.hosts :])
+
+    @property
     def parents(self) -> tuple[int, ...]:
         return tuple(link.parent for link in self.uplinks)
 

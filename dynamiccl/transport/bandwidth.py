@@ -67,7 +67,7 @@ def run_tests(flows: Sequence[FlowTest], seconds: float, interrupted: Callable[[
             flow, connection = owners[descriptor]
             try:
                 poller.modify(descriptor, flow.advance(connection, events, block, seconds))
-            except OSError:  # a peer that has finished resets its connections
+            except ConnectionError:  # a peer that has finished resets its connections
                 poller.unregister(descriptor)
                 flow.stop = min(flow.stop, now)
         for flow in flows:

@@ -138,9 +138,9 @@ class Testbed:
             "MASTER_PORT": str(port),
         }
 
-    def set_uplink(self, switch: int, rate: str) -> None:
-        """Give a switch's uplink a line rate such as '100 Mbit/s', both ways. Racks are numbered first."""
-        self._set(self.hosts + switch, rate)
+    def set_uplink(self, rack: int, rate: str) -> None:
+        """Give an uplink a line rate such as '100 Mbit/s', both ways. Tiers are numbered after the racks."""
+        self._set(self.hosts + rack, rate)
 
     def set_host_link(self, host: int, rate: str, interface: int | None = None) -> None:
         """Give one of a host's interfaces, or each, a line rate such as '100 Mbit/s', both ways."""

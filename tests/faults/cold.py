@@ -362,7 +362,7 @@ def failing_probe(victim, call):
         raise OSError("no luck")
 
     if rank() == victim:
-        before(bandwidth.LinkTest, "advance", fail, call)
+        before(bandwidth.FlowTest, "advance", fail, call)
     begin(shared_memory="off")
     frees_everything(1000)
 

@@ -86,7 +86,7 @@ def nursery():
 
 @pytest.fixture
 def start(nursery, tmp_path):
-    """`start(script, size, **keywords)` runs a function of ranks.py or cold.py on each rank."""
+    """`start(script, size, **keywords)` runs a function of ranks.py, cold.py or networks.py on each rank."""
     numbers = count()
     with ExitStack() as cleanup:
 
@@ -100,7 +100,7 @@ def start(nursery, tmp_path):
             job = Job(nursery, tmp_path / f"job{next(numbers)}")
             job.folder.mkdir()
             for rank in range(size):
-                interface = "eth0" if bed else "lo"
+                interface = bed.environment(0)["GLOO_SOCKET_IFNAME"] if bed else "lo"
                 request = {
                     "script": script,
                     "keywords": keywords,

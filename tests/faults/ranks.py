@@ -131,7 +131,7 @@ def struck(victim, moment, async_op=False, arm="ring", **options):
     moments = {
         "memory plan": (memory.MemoryLink, "send", 21),
         "tcp plan": (links.SocketLink, "send", 21),
-        "probe": (bandwidth.LinkTest, "advance", 2),
+        "probe": (bandwidth.FlowTest, "advance", 2),
         "round": (backend.GlooBackend, "status", 4),
         "connecting": (mesh.Mesh, "connect", 1),
         "joining": (member.Member, "_join", 1),
@@ -390,7 +390,7 @@ def meets_strangers():
 
     def listen_and_knock(interface):
         listener = listen(interface)
-        hellos = [b"GET / HTTP/1.1\r\n" * 20, b"x", b"0" * 32 + b"c" + b"0" * 32, *[b""] * 100]
+        hellos = [b"GET / HTTP/1.1\r\n" * 20, b"x", b"0" * 32 + b"c" + b"0" * 36, *[b""] * 300]
         for hello in hellos:
             strangers.append(socket.create_connection(listener.getsockname()))
             strangers[-1].sendall(hello)

@@ -25,6 +25,19 @@ def run(start, path, **keywords):
     return job.heard(0, "ran"), job.warnings()
 
 
+def test_version_1_keeps_its_racks_rates_and_latencies(tmp_path):
+    """As release 0.1.0 wrote it on the testbed."""
+    source = VERSION_1.with_name("profile_v1_racks.json")
+    [old], profile = json.loads(source.read_text())["groups"], load_profile(source)
+    topology, stored = profile.groups[0].topology, old["topology"]
+    assert topology.racks == [[0, 2, 4], [1, 3]]
+    assert [link.rate for link in topology.uplinks] == stored["host_rates"] + stored["uplink_rates"]
+    assert topology.path_latency(0, 1) == pytest.approx(max(stored["latency"], stored["cross_latency"]))
+    assert profile.groups[0].learned[0].estimates == old["learned"][0]["estimates"]
+    save_profile(profile, tmp_path / "new.json")
+    assert load_profile(tmp_path / "new.json") == profile
+
+
 def test_version_1_always_opens():
     [group] = load_profile(VERSION_1).groups
     assert (group.group, group.backend, group.hosts) == ("world", "gloo", ("host0", "host1", "host2"))
@@ -75,7 +88,7 @@ def local(text):
         (str, "from another cluster"),
         (lambda text: text.replace('"world"', '"0,1,2"'), "from another cluster"),
         (lambda text: local(text)[:-40], "damaged"),
-        (lambda text: local(text).replace('"version": 1', '"version": 2'), "format version 2"),
+        (lambda text: local(text).replace('"version": 1', '"version": 3'), "format version 3"),
     ],
 )
 def test_a_profile_that_is_no_use_is_left_alone(start, path, change, cause):

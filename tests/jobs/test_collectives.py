@@ -17,6 +17,7 @@ SETTINGS = {
     "shm": {"size": 3, "arm": "shm", "checks": ALL},
     "ring": {"size": 3, "arm": "ring", **TCP, "checks": ALL},
     "ring-again": {"size": 3, "arm": "ring", **TCP, "checks": ["rounding"]},
+    "connections": {"size": 3, "arm": "direct:16k:x4:paced", **TCP, "checks": ALL},
     "direct": {"size": 2, "arm": "direct:1m", **TCP, "checks": FEW},
     "star": {"size": 4, "arm": "star", "checks": FEW},
     "hier": {"size": 3, "arm": "hier:64k", **TCP, "checks": FEW},

@@ -19,7 +19,8 @@ NEEDS = {
 
 
 def test_no_example_is_left_out():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == set(NEEDS)
+    """torchft's needs two sites, and is run by tests/faults/test_built_by_hand.py."""
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*NEEDS, "with_torchft"}
 
 
 @pytest.mark.parametrize("name", NEEDS)

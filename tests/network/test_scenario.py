@@ -31,14 +31,10 @@ REPLAY = {
 }
 
 
-def uplink_rates(topology):
-    return tuple(link.rate for link in topology.uplinks[topology.hosts :])
-
-
 def uplinks(drift, *moments):
     """Rack 0's line rate at each moment, in MB/s. It starts at 100."""
     scenario = load_scenario({"network": NETWORK, "drift": [{"uplink": 0, **change} for change in drift]})
-    return pytest.approx([uplink_rates(scenario.topology(at))[0] / PAYLOAD_SHARE / 1e6 for at in moments])
+    return pytest.approx([scenario.topology(at).uplink_rates[0] / PAYLOAD_SHARE / 1e6 for at in moments])
 
 
 @pytest.mark.parametrize(
@@ -79,6 +75,13 @@ def test_placement(placement, racks):
     assert load_scenario({"network": {**NETWORK, "placement": placement}}).topology().racks == racks
 
 
+def test_a_scenario_of_the_first_release_means_what_it_did():
+    topology = load_scenario(Path(__file__).with_name("scenario_v1.toml")).topology()
+    assert topology.racks == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert topology.uplink_rates == pytest.approx([62.5e6 * PAYLOAD_SHARE] * 2)
+    assert (topology.path_latency(0, 1), topology.path_latency(0, 2)) == pytest.approx((50e-6, 1e-3))
+
+
 def test_tiers_stack_above_the_racks_and_a_drift_can_change_any_uplink():
     tier = {"switches": 2, "placement": "interleaved", "uplink_rate": "8 Mbit", "downlink_rate": "16 Mbit"}
     network = NETWORK | {
@@ -101,7 +104,7 @@ def test_each_host_and_rack_can_differ():
     network = {"ranks_per_host": [2, 1, 1, 3], "uplink_rate": ["8 Mbit", "16 Mbit"], "latency": "1 ms"}
     topology = load_scenario({"network": NETWORK | network}).topology()
     assert topology.host_of_rank == (0, 0, 1, 2, 3, 3, 3)
-    assert uplink_rates(topology) == pytest.approx((1e6 * PAYLOAD_SHARE, 2e6 * PAYLOAD_SHARE))
+    assert topology.uplink_rates == pytest.approx((1e6 * PAYLOAD_SHARE, 2e6 * PAYLOAD_SHARE))
     assert (topology.path_latency(0, 1), topology.path_latency(0, 2)) == (1e-3, 2e-3)
 
 
@@ -129,7 +132,7 @@ def test_sizes_and_loads_drift():
 
 def test_the_slow_uplink_moves_twice():
     scenario = load_scenario("moving-uplink")
-    rates = [uplink_rates(scenario.topology(at)) for at in (0, 30, 60)]
+    rates = [scenario.topology(at).uplink_rates for at in (0, 30, 60)]
     assert [each.index(min(each)) for each in rates] == [0, 1, 2]
 
 

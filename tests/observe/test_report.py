@@ -5,12 +5,15 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 
+from dynamiccl.network.scenario import load_scenario
 from dynamiccl.observe.runs import find_runs
+from dynamiccl.tuning.events import Probed
 from tests.observe.jobs import SIZE, SLOW, job, measured, network, observe, started
 
 NAN_TIME = '{"kind":"suspension","time":NaN,"group":"world","reason":""}'
@@ -89,6 +92,42 @@ def test_bom_crlf_and_other_files_change_nothing(log, report):
     log.with_name("loss.jsonl").write_text('{"loss": 1}\n')
     log.with_name("empty.jsonl").touch()
     assert report(log.parent) == clean
+
+
+def test_a_log_of_version_1_reads_as_it_did_in_its_own_release(report, tmp_path):
+    text = report(Path(__file__).with_name("log_v1_racks.jsonl"), "-o", tmp_path / "old.html")
+    assert "two racks (host0, host2, host4) and (host1, host3) carries 84.5 Mbit/s" in text
+    assert "5 hosts in 2 racks, host links 153 Mbit/s to 1.15 Gbit/s, uplinks 84.5 Mbit/s." in text
+    assert "leaders:64k at 87.8 Mbit/s; stock 28.9 Mbit/s (3.03x)" in text
+
+
+def test_zones_and_both_directions_of_their_links_are_reported(report, tmp_path):
+    tier = {
+        "switches": 2,
+        "uplink_rate": "100 Mbit/s",
+        "downlink_rate": ["100 Mbit/s", "50 Mbit/s"],
+        "cross_latency": "20 ms",
+    }
+    layout = {"hosts": 8, "racks": 4, "host_rate": "1 Gbit/s", "uplink_rate": "800 Mbit/s", "tier": [tier]}
+    topology = load_scenario({"network": layout}).topology()
+    observe(
+        [
+            started(ranks=tuple(range(8)), hosts=topology.host_names),
+            Probed(0.5, "world", topology, 0.5, 1),
+            measured(1),
+        ],
+        log=tmp_path,
+    )
+    text = report(tmp_path, "-o", tmp_path / "page.html")
+    assert (
+        "between the two zones (host0, host1, host2, host3) and (host4, host5, host6, host7) carries 47.8"
+        in text
+    )
+    assert "8 hosts in 4 racks in 2 zones" in text and "round trips of up to 40.0 ms" in text
+    assert (
+        "<td>zones 0 and 1</td><td>47.8 Mbit/s</td><td>95.6 Mbit/s</td>"
+        in (tmp_path / "page.html").read_text()
+    )
 
 
 def test_bad_input_gets_one_line(log, report):

@@ -280,3 +280,23 @@ def test_tuning_resumes_after_a_halt():
     job.run(10, halted="asked")
     assert job.run(20)["hier"] > 15
     assert len(job.heard(Suspended)) == 1
+
+
+def test_stock_is_timed_again_once_savings_pay_for_it_and_until_then_is_marked_cold():
+    job = Job({"stock": 3.0, "hier": 0.5})
+    assert job.run(20) == {"stock": 1, "hier": 19}
+    assert job.heard(Measured)[-1].stock_cold
+    job.seconds["stock"] = 2.0
+    assert job.run(40)["stock"] == 1
+    latest = job.heard(Measured)[-1]
+    assert (latest.stock_cold, latest.estimates["stock"]) == (False, pytest.approx(NBYTES / 2))
+
+
+def test_calls_that_run_at_once_are_timed_together_and_a_look_at_stock_has_the_links_to_itself():
+    job = Job({"stock": 0.06, "hier": 0.05})
+    decisions = []
+    for _ in range(300):
+        job.run(8, depth=8)
+        decisions.append(job.tuner.decide())
+    assert all(decision.timed.nbytes > 7 * NBYTES for decision in decisions)
+    assert {decision.untimed.calls for decision in decisions if decision.mixes_stock} == {0}
