@@ -86,6 +86,22 @@ def train(
     return launch(where, [*prefix, *wrapper, sys.executable, HERE / script, *flags.split()], on_line)
 
 
+def both(
+    where: Testbed | int, script: str, flags: str, on_line: Callable[[str], None] | None = None
+) -> list[dict]:
+    """The results on stock, and tuned."""
+    results = []
+
+    def read(line: str) -> None:
+        if line.startswith("{"):
+            results.append(json.loads(line))
+        elif on_line:
+            on_line(line)
+
+    launch(where, [sys.executable, HERE / "both.py", HERE / script, *flags.split()], read)
+    return results
+
+
 def show(title: str, headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(*headings, title=title, box=box.MARKDOWN)
     for row in rows:

@@ -42,7 +42,7 @@ if coordinator := member.coordinator:
     for _ in range(3):
         coordinator.read_clocks(range(1, size))
         coordinator.ask_all(Identify())
-    topology, seconds, _ = Linker(coordinator).probe()
+    topology, seconds, _ = Linker(coordinator).probe(thorough=False)
     print(json.dumps({"topology": asdict(topology), "seconds": seconds}))
 while not (coordinator or member.stopped):
     time.sleep(0.2)

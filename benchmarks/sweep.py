@@ -4,16 +4,16 @@ import sys
 from random import Random
 from statistics import median
 
-from benchmarks.harness import cluster
+from benchmarks.harness import both, cluster
 from benchmarks.networks import draw
-from benchmarks.wire import calls, settled_seconds
+from benchmarks.wire import settled_seconds
 from dynamiccl.plans import STOCK, Planner, wire_limit_seconds
 
-STOCK_SECONDS, LEAST_STEPS = 12, 16
+STOCK_SECONDS, LEAST_STEPS = 10, 12
 
 
 def measure(seed):
-    """A step's bytes take 50 to 200 ms on the wire, and the job about 12 s on stock."""
+    """A step's bytes take 50 to 200 ms on the wire, and the job about 10 s on stock."""
     (shape, network), rng = draw(seed), Random(f"workload {seed}")
     collective = rng.choice(["all_reduce"] * 3 + ["all_gather", "reduce_scatter"])
     buckets, pause = rng.choice([1, 1, 3, 6]), rng.choice([0, 0.02, 0.1])
@@ -24,7 +24,7 @@ def measure(seed):
         steps = max(LEAST_STEPS, round(STOCK_SECONDS / step_seconds))
         flags = f"--collective {collective} --nbytes {nbytes // buckets} --buckets {buckets}"
         flags += f" --pause {pause} --steps {steps}"
-        stock, tuned = (calls(bed, flags, each) for each in (None, "--summary off"))
+        stock, tuned = both(bed, "calls.py", flags)
     assert stock["checksum"] == tuned["checksum"], f"the results differ for seed {seed}"
     over = settled_seconds(tuned["steps"]) / wire_limit_seconds(topology, nbytes, collective) - 1
     speedup = stock["seconds"] / tuned["seconds"]

@@ -7,7 +7,7 @@ from threading import Timer
 
 import psutil
 
-from benchmarks.harness import chosen, cluster, even, racks, sites, train
+from benchmarks.harness import both, chosen, cluster, even, racks, sites, train
 from benchmarks.open_mpi import best_of_open_mpi
 from dynamiccl.plans import wire_limit_seconds
 from dynamiccl.units import time_text
@@ -66,7 +66,7 @@ def whole(network, flags, script="calls.py", drop_at=None):
             Timer(5, bed.restore).start()
 
     with cluster(network) as bed:
-        stock, tuned = (train(bed, flags, each, on_line, script) for each in (None, "--summary off"))
+        stock, tuned = both(bed, script, flags, on_line)
     assert stock.get("checksum") == tuned.get("checksum"), "the results differ"
     assert abs(stock.get("loss", 0) - tuned.get("loss", 0)) < 1e-4, "the losses differ"
     gains = accumulate(theirs - ours for theirs, ours in zip(stock["steps"], tuned["steps"], strict=True))

@@ -75,6 +75,8 @@ class Tuning:
     """Beside that ratio, because the model is rough where software and not the wire is the limit."""
     candidates_per_family: int = 2
     """A family's chunk sizes are close, and the model ranks them well."""
+    wire_ratio: float = 1.04
+    """Acknowledgements and a call's first and last chunks keep every arm this far from the wire's limit."""
     nccl_candidate_ratio: float = 3.0
     """NCCL's model is what we hope to correct, so it rules out only what it thinks far worse."""
     most_nccl_pairs: int = 4

@@ -26,7 +26,7 @@ ATTEMPTS = 3
 LEAST_RATE = 1e3
 LONG_LINK_CONNECTIONS = 8
 # A long link is full only for a while, between TCP's ramp and its first losses. It is read over this span.
-SPAN_ROUND_TRIPS = 2
+SPAN_ROUND_TRIPS, LEAST_SPAN_SECONDS = 2, 0.05
 
 
 class Prober:
@@ -69,9 +69,9 @@ class Prober:
             samples = [self._near_flows(pairs, one_way, round_trip)]
         else:
             connections = self._interfaces * -(-LONG_LINK_CONNECTIONS // len(pairs))
-            curves, limited = self._test(pairs, one_way, connections, seconds, None)
+            span = max(SPAN_ROUND_TRIPS * round_trip, LEAST_SPAN_SECONDS)
+            curves, limited = self._test(pairs, one_way, connections, max(seconds, 2 * span), None)
             first, last = min(curve[0, 0] for curve in curves), max(curve[-1, 0] for curve in curves)
-            span = SPAN_ROUND_TRIPS * round_trip
             starts = np.linspace(first, max(first, last - span), 2 * round(TUNING.test_round_trips))
             samples = [_flows(curves, limited, start, start + span) for start in starts]
         logger.debug("a test between hosts %s gives %s", pairs, samples)
@@ -89,8 +89,10 @@ class Prober:
             self._fastest = max(self._fastest, *(flow.rate for flow in flows))
             slowest = min(flow.rate for flow in flows)
             needed = min(LEAST_WINDOW_NBYTES / slowest, LONGEST_SECONDS)
-            if ended - began < LEAST_SHARED * seconds or needed > 2 * self._seconds:
+            if needed > 2 * self._seconds:
                 self._seconds = min(2 * self._seconds, LONGEST_SECONDS)
+            elif (lacking := LEAST_SHARED * seconds - (ended - began)) > 0:  # some started late
+                self._seconds = min(self._seconds + 2 * lacking, 2 * self._seconds, LONGEST_SECONDS)
             elif 2 * self._fastest * round_trip < window_nbytes:
                 break
         return flows

@@ -31,9 +31,13 @@ def expected_tests(hosts: int) -> int:
     return min(hosts - 1 + hosts % 2, cuts.MOST_ENDS + hosts // 8) * (hosts > 1)
 
 
-def discover(host_of_rank: Sequence[int], host_names: Sequence[str], meter: Meter) -> Topology:
+def discover(
+    host_of_rank: Sequence[int], host_names: Sequence[str], meter: Meter, thorough: bool = True
+) -> Topology:
+    """Unless it is `thorough`, it stops early where a ring in the hosts' order is at its best."""
     hosts, survey = len(host_names), _Survey(meter)
-    switches = sorted(map(sorted, survey.switches(list(range(hosts)))), key=len)
+    is_even = hosts > 1 and not thorough and survey.is_even(list(range(hosts)))
+    switches = [] if is_even else sorted(map(sorted, survey.switches(list(range(hosts)))), key=len)
     tops, heights = list(range(hosts)), dict[int, int]()
     for number, under in enumerate(switches):  # the racks are numbered first, in the order of their hosts
         heights[number] = 1 + max(heights.get(tops[host] - hosts, 0) for host in under)
@@ -51,6 +55,8 @@ def discover(host_of_rank: Sequence[int], host_names: Sequence[str], meter: Mete
         return topology
     topology = _with_latencies(topology, survey.latencies)
     both_ways, parts = len(survey.tests), [topology.hosts_under[node] for node in topology.children[-1]]
+    if is_even:
+        return _with_rates(topology, survey.tests, slice(0))
     if topology.longest_latency < SITE_RATIO * LATENCY_FLOOR:
         survey.each_way(parts)
     return _with_rates(topology, survey.tests, slice(both_ways * (both_ways < len(survey.tests)), None))
@@ -74,6 +80,21 @@ class _Survey:
             [(a, b) for a, b in apart if min(b - a, len(sites) + a - b) <= MOST_NEIGHBOURS / 2]
         )
         return found
+
+    def is_even(self, hosts: Hosts) -> bool:
+        """Whether each host sends to the next as fast as the first can send at all."""
+        self._sites(hosts)
+        if max(self.latencies.values()) >= SITE_RATIO * LATENCY_FLOOR:
+            return False
+        ring, rates = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True)), []
+        to_all = [(hosts[0], other) for other in hosts[1 : 1 + cuts.MOST_ENDS]]
+        measure = self._between([[host] for host in hosts], one_way=True)
+        for pairs in filter(None, [to_all, ring[1::2], ring[:-1:2] * (len(hosts) > 2)]):
+            flows = [flow.there for flow in measure(pairs)]
+            rates += [sum(flows)] if pairs is to_all else flows
+            if max(rates) > cuts.FULL_RATIO * min(rates):
+                return False
+        return True
 
     def each_way(self, parts: list[Hosts]) -> None:
         """In a test of both ways at once, one direction holds back the other."""
@@ -153,7 +174,10 @@ def _with_rates(topology: Topology, tests: list[Test], telling: slice) -> Topolo
     for level in map(np.array, topology.levels):
         loads, proven = readings.loads(level), readings.loads(level, ~readings.limited).max(axis=(0, 2))
         for node in np.unique(level).tolist():
-            (up, down), ways = loads[:, node].max(axis=1).tolist(), loads[:, node, telling].max(axis=1)
+            (up, down), ways = (
+                loads[:, node].max(axis=1).tolist(),
+                loads[:, node, telling].max(axis=1, initial=0),
+            )
             if links[node].parent != topology.root or ways.max() <= UNEVEN_RATIO * ways.min():
                 up = down = max(up, down)
             at_least = bool(proven[node] * cuts.FULL_RATIO < max(up, down))

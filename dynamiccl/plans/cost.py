@@ -24,6 +24,7 @@ class Software(NamedTuple):
 
 OURS = Software(5, 3.3, 1, 0.99)
 GLOO = Software(8.3, 16.7, 5, 0.94, segments=2)
+LONG_SECONDS = 2e-3
 # Without pacing, the connections of a long link overfill its queue, and then back off.
 UNPACED_EFFICIENCY = 0.9
 # While the wire is the limit, this share of the CPU's time still shows: other work needs the same cores.
@@ -57,6 +58,7 @@ class Load:
         self.hops = int(depths.max(initial=0))
         latencies = host_latencies(topology)[np.ix_(host_of, host_of)]
         self.latency = float(trees.to_top(latencies[np.arange(size), trees.parents]).max())
+        self.is_long = self.latency >= LONG_SECONDS
 
         # loads[end, depth, link]: the messages on the edges of that depth, at their lower and upper ends
         loads, ends = np.zeros((2, (self.hops + 1) * links)), (host_of[ranks], host_of[parents])
@@ -92,7 +94,7 @@ class Load:
             rates[:, : topology.hosts] /= topology.interfaces
             window_nbytes = min(window_nbytes, software.segments * plan.chunk_nbytes)
             machine = Machine(machine.message_seconds, machine.network_rate, machine.network_rate)
-        elif plan.connections > 1 and not plan.paced:
+        elif self.is_long and not plan.paced:
             efficiency *= UNPACED_EFFICIENCY
         per_message = nbytes / efficiency / rates
         # The first chunk passes each level in turn. The rest follow at the pace of the slowest link.

@@ -102,9 +102,9 @@ class Planner:
                     arms.append(self._with_connections(GlooArm(name, chunk), collective, nbytes))
         best = min(arms, key=lambda arm: self.seconds(arm.name, collective, nbytes))
         if count := best.connections * best.paced:  # no model knows what a long link does with a burst
-            counts = count // 2, min(2 * count, MOST_CONNECTIONS)
+            counts = max(1, count // 2), min(2 * count, MOST_CONNECTIONS)
             arms += [replace(best, connections=each) for each in counts]
-            arms += [replace(best, connections=each, paced=False) for each in (count, count // 2)]
+            arms += [replace(best, connections=each, paced=False) for each in (count, counts[0])]
         return {arm: self.seconds(arm, collective, nbytes) for arm in (STOCK, *(arm.name for arm in arms))}
 
     def candidates(self, collective: str, nbytes: int) -> dict[str, Candidate]:
@@ -139,12 +139,12 @@ class Planner:
         return parts
 
     def _with_connections(self, arm: GlooArm, collective: str, nbytes: int) -> GlooArm:
-        """With the fewest whose windows hold twice what is in flight, if one does not."""
+        """With the fewest whose windows hold twice what is in flight, and paced on a long link."""
         ((_, load),) = self._parts(arm.name, collective, self.topology)
         seconds = max(load.wire_seconds(self.topology, nbytes), 2 * load.latency, 1e-9)
         needed = 2 * load.in_flight * nbytes / self.topology.machine.window_nbytes / seconds
         count = min(1 << max(0, int(np.ceil(needed)) - 1).bit_length(), MOST_CONNECTIONS)
-        return replace(arm, connections=count, paced=count > 1)
+        return replace(arm, connections=count, paced=count > 1 or load.is_long)
 
     def _digest(self, family: str, collective: str) -> int:
         """Of the trees, and of their shares to a few percent, which is as well as a probe can tell them."""

@@ -79,8 +79,7 @@ class SimulatedMeter:
 
     def flows(self, pairs: list[Pair], one_way: bool = False) -> list[list[Flow]]:
         self.tests.append(pairs)
-        flows = share_links(self._network, pairs)
-        flows = [flow._replace(back=0.0) for flow in flows] if one_way else flows
+        flows = share_links(self._network, pairs, one_way)
         self.seconds += (seconds := test_seconds(2 * max(self.latencies(pairs))))
         self.nbytes += seconds * sum(flow.there + flow.back for flow in flows)
         return [flows]
@@ -92,12 +91,13 @@ def _probe(network: Topology) -> Probe:
     return Probe(found, meter.seconds, round(meter.nbytes))
 
 
-def share_links(network: Topology, pairs: list[Pair]) -> list[Flow]:
+def share_links(network: Topology, pairs: list[Pair], one_way: bool = False) -> list[Flow]:
     """What simultaneous flows get when each link is shared fairly among those that can use their share."""
     spare = [rate for link in network.uplinks for rate in (link.up, link.down)]
     routes = (network.route(*way) for a, b in pairs for way in ((a, b), (b, a)))
     paths = dict(enumerate([2 * n for n in ups] + [2 * n + 1 for n in downs] for ups, downs in routes))
-    rates = {}
+    rates = dict.fromkeys(paths, 0.0)
+    paths = {number: path for number, path in paths.items() if not (one_way and number % 2)}
     while paths:
         users = Counter(link for path in paths.values() for link in path)
         shares = {link: spare[link] / count for link, count in users.items()}

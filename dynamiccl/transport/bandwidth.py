@@ -47,9 +47,8 @@ class FlowTest:
         return select.POLLIN | select.POLLOUT * self._sends
 
     def read(self) -> None:
-        if self.stop < math.inf:
-            arrived = sum(map(tcp.arrived_nbytes, self.connections)) or self._read_nbytes
-            self.readings.append((time.perf_counter(), arrived))
+        arrived = sum(map(tcp.arrived_nbytes, self.connections)) or self._read_nbytes
+        self.readings.append((time.perf_counter(), arrived))
 
 
 def run_tests(flows: Sequence[FlowTest], seconds: float, interrupted: Callable[[], bool]) -> bool:
@@ -71,7 +70,7 @@ def run_tests(flows: Sequence[FlowTest], seconds: float, interrupted: Callable[[
                 poller.unregister(descriptor)
                 flow.stop = min(flow.stop, now)
         for flow in flows:
-            if not flow.readings or due <= now < flow.stop:
+            if not flow.readings or (due <= now < flow.stop < math.inf):
                 flow.read()
         due = now + seconds / READINGS if now >= due else due
     return _busy_seconds() - busy_seconds > BUSY_SHARE * (time.perf_counter() - began)

@@ -99,13 +99,22 @@ class Learner:
         if self.best not in self.times:
             return self.best, "it is the best guess, and has yet to be measured"
         losses = {arm: self.loss_seconds(arm, nbytes) for arm in self._candidates}
-        among = [arm for arm, loss in losses.items() if not loss or budget.affords(promised_seconds + loss)]
+        # An arm that even at the wire's limit would hardly beat the best is not worth a look.
+        to_beat = self.seconds(self.best, self.nbytes) / TUNING.wire_ratio
+        among = [
+            arm
+            for arm, loss in losses.items()
+            if arm == self.best
+            or (arm == STOCK and self.stock_is_cold)
+            or self._candidates[arm].wire_seconds <= to_beat
+            if not loss or budget.affords(promised_seconds + loss)
+        ]
         if self.stock_is_cold and STOCK in among:
             return STOCK, "stock's only call was cold"
         if self._selected not in among:
             self.controller.policy.look_share = share
             self._selected, self._turns = self.controller.select(among), 0
-        afforded = f"the budget affords {len(among)} of {len(self._candidates)} arms"
+        afforded = f"the wire and the budget allow {len(among)} of {len(self._candidates)} arms"
         return self._selected, f"{self.controller.policy.reason}; {afforded}"
 
     def ran(self) -> None:

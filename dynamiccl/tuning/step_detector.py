@@ -1,9 +1,10 @@
 """Finds the job's step in its sequence of calls, and cuts intervals into whole steps."""
 
 from collections import Counter, deque
+from itertools import pairwise
 
 from dynamiccl.constants import TUNING
-from dynamiccl.tuning.intervals import Key, Span, size_class
+from dynamiccl.tuning.intervals import Key, Sample, Span, size_class
 
 
 class StepDetector:
@@ -24,7 +25,11 @@ class StepDetector:
         letters = {call: chr(number) for number, call in enumerate(counts) if call[1] >= least}
         major = [call for call in self._history if call in letters]
         period = _period("".join(map(letters.__getitem__, major)))
-        step = [nbytes for _, nbytes in major[-period:]]
+        # Calls that are in flight together are one step, even if all are alike.
+        repeats = (
+            min(max(self._depths), TUNING.most_timed_calls) * len(major) // (period * len(self._history))
+        )
+        step = [nbytes for _, nbytes in major[-period:]] * max(1, repeats)
         steps = len(major) / len(step)
         self.step_nbytes, self._slack_nbytes = sum(step), min(step) // 2
         self.step_calls = len(self._history) / steps
@@ -43,12 +48,19 @@ class StepDetector:
         """
         step_seconds = max(self.recent_step_seconds[-1], busy_seconds, 1e-6)
         timed = min(TUNING.timed_seconds / step_seconds, TUNING.most_timed_calls / self.step_calls)
-        # Calls that run at once are timed together, even if all are alike and so each looks like a step.
-        timed = max(1, int(timed), int(min(max(self._depths), TUNING.most_timed_calls) / self.step_calls))
+        timed = max(1, int(timed))
         untimed = min(interval_seconds / step_seconds - timed, TUNING.most_untimed_calls / self.step_calls)
         if round_trip_seconds > TUNING.stall_share * timed * step_seconds:
-            untimed = max(untimed, min(1 + round_trip_seconds / step_seconds, TUNING.most_timed_calls))
+            untimed = max(untimed, timed + min(round_trip_seconds / step_seconds, TUNING.most_timed_calls))
         return timed, max(0, int(untimed))
+
+    def overhang(self, timed: list[Sample]) -> Span:
+        """The first of these calls, if they ended a step, and so shared the links with untimed ones."""
+        first = timed[: round(self.step_calls)] if max(self._depths) > 1 else []
+        for count, (earlier, later) in enumerate(pairwise(call.arrival for call in first), 1):
+            if earlier and later and later - earlier > self.recent_step_seconds[-1] / 2 > 0:
+                return Span(count, sum(call.nbytes for call in first[:count]))
+        return Span(0, 0)
 
     def span(self, steps: int) -> Span:
         """Counted in bytes, so that a stray small call does not shift it. The calls are a safeguard."""

@@ -1,6 +1,7 @@
 """One group's tuner: learns from each round's report, and decides the next interval."""
 
 from collections.abc import Iterable
+from operator import add
 
 from dynamiccl.constants import TUNING
 from dynamiccl.debug import logger
@@ -11,7 +12,7 @@ from dynamiccl.plans.plan import REDUCING
 from dynamiccl.tuning.accounts import Accounts
 from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.events import Probed, Sink, Suspended, Waits
-from dynamiccl.tuning.intervals import Decision, Key, size_class
+from dynamiccl.tuning.intervals import Decision, Key, Span, size_class
 from dynamiccl.tuning.learner import Learner
 from dynamiccl.tuning.probe_scheduler import ProbeScheduler
 from dynamiccl.tuning.profile import Learned
@@ -40,6 +41,7 @@ class Tuner:
         self.source: CandidateSource | None = None
         self._steps, self._guard = StepDetector(), StepGuard()
         self._report: Report | None = None
+        self._overhang = Span(0, 0)
         self._usual: dict[Key, str] = {}
         self._unsettled_time, self._confirming = 0.0, False
 
@@ -138,13 +140,20 @@ class Tuner:
             reason = reason or ("a probe is due" if pause else "the step-time guard is comparing")
             logger.debug(DECISION, self._group, *key, arms[key], best[key], reason)
         pinned = self._options.arm if self.source and not (self.observing or report.halted) else None
-        decision = Decision(steps.span(timed_steps), steps.span(untimed_steps), arms, best, pinned or STOCK)
-        # Untimed calls would take the links from a look at stock that is still under way.
-        return (
-            decision._replace(untimed=steps.span(0))
-            if decision.mixes_stock and report.depth > 1
-            else decision
+        return self._aligned(
+            Decision(steps.span(timed_steps), steps.span(untimed_steps), arms, best, pinned or STOCK)
         )
+
+    def _aligned(self, decision: Decision) -> Decision:
+        """Keeps the calls that are in flight together on one side of the end of the timed calls."""
+        assert self._report is not None
+        if decision.mixes_stock and self._report.depth > 1:
+            decision = decision._replace(untimed=Span(0, 0))
+        # A lengthened interval's own timed calls are still out of step.
+        self._overhang = Span(0, 0) if self._overhang.calls else self._steps.overhang(self._report.timed)
+        if decision.untimed.calls:
+            return decision._replace(untimed=Span(*map(add, decision.untimed, self._overhang)))
+        return decision._replace(timed=Span(*map(add, decision.timed, self._overhang)))
 
     def _offer(self, key: Key, stored: Learned | None = None) -> bool:
         offered = {STOCK: Candidate()}

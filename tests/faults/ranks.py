@@ -428,10 +428,10 @@ def pairs_probe():
     """Two groups with no rank in common. Each first rank says when it probed."""
     probe = linker.Linker.probe
 
-    def slow_probe(self):
+    def slow_probe(self, **options):
         began = time.monotonic()
         time.sleep(0.3)
-        found = probe(self)
+        found = probe(self, **options)
         say("probed", [began, time.monotonic()])
         return found
 

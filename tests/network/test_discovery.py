@@ -128,3 +128,15 @@ def test_a_host_whose_core_was_the_limit_is_not_taken_for_a_slow_link():
     truth = network([0] * 5, [500])
     found = discover(truth.host_of_rank, truth.host_names, Busy(truth))
     assert [(link.rate, link.at_least) for link in found.uplinks] == [(500, host == 2) for host in range(5)]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_quick_probe_stops_after_three_tests_only_on_an_even_network(seed):
+    truth = load_scenario(draw(seed)[1]).topology()
+    found = discover(
+        truth.host_of_rank, truth.host_names, meter := NoisyMeter(truth, seed, 0.08), thorough=False
+    )
+    assert cuts(found) == cuts(truth)
+    if truth.root == truth.hosts > 2 and truth.longest_latency < 1e-3:
+        assert (len(meter.tests) <= 3) == (len(set(rates(truth))) == 1)
+        assert min(rates(found)) == pytest.approx(min(rates(truth)), rel=0.1)

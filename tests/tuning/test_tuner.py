@@ -294,9 +294,34 @@ def test_stock_is_timed_again_once_savings_pay_for_it_and_until_then_is_marked_c
 
 def test_calls_that_run_at_once_are_timed_together_and_a_look_at_stock_has_the_links_to_itself():
     job = Job({"stock": 0.06, "hier": 0.05})
-    decisions = []
-    for _ in range(300):
-        job.run(8, depth=8)
-        decisions.append(job.tuner.decide())
+    decisions, decide = [], job.tuner.decide
+    job.tuner.decide = lambda: decisions.append(decide()) or decisions[-1]
+    job.run(2400, depth=8)
     assert all(decision.timed.nbytes > 7 * NBYTES for decision in decisions)
     assert {decision.untimed.calls for decision in decisions if decision.mixes_stock} == {0}
+
+
+@pytest.mark.parametrize("sizes", [[NBYTES] * 3, [NBYTES, 2 * NBYTES, NBYTES // 2]])
+def test_timed_calls_come_to_be_whole_bursts(sizes):
+    tuner, intervals, now, firsts = Tuner("world", Options(), [].append, Budget(), 1), Intervals(), 1.0, []
+    for _ in range(200):
+        for place, nbytes in enumerate(sizes):
+            assert intervals.ready()
+            _, batch, sample = intervals.place("all_reduce", nbytes)
+            if sample:
+                sample.arrival, sample.start, sample.finish = now, now, now + 0.05
+                firsts += [place] * (len(batch.timed) == 1)
+            if batch.closed:
+                tuner.learn(Report(now, batch.calls, batch.timed, depth=3))
+                intervals.deliver(tuner.decide())
+        now += 0.1
+    assert any(firsts[:4]) and not any(firsts[-20:])
+
+
+def test_no_look_is_spent_once_the_best_arm_is_at_the_wires_limit():
+    job = Job({"stock": 0.9, "hier": 0.3, "ring": 0.31, "tree": 0.32})
+    wire = {"hier": 0.295, "ring": 0.295, "tree": 0.2, "stock": 0.8}
+    job.candidates = lambda *_: {
+        arm: Candidate(each, arm, None, wire[arm]) for arm, each in job.seconds.items()
+    }
+    assert job.run(500).keys() == {"stock", "hier", "tree"}

@@ -118,4 +118,5 @@ class GlooReviewer:
             return Update(Map(*linker.probe()))
         # A pinned arm must start at the same call in every run.
         with self._probe_lock.held(math.inf if self._pinned else TUNING.probe_wait_seconds) as held:
-            return Update(Map(*linker.probe())) if held else Update()
+            # A short job on an even network could not win back a whole probe. Later ones are budgeted.
+            return Update(Map(*linker.probe(thorough=self._planner is not None))) if held else Update()
