@@ -183,7 +183,7 @@ def test_stock_is_priced_by_how_often_its_ring_changes_rack():
 
 def test_high_latency_calls_for_few_hops():
     arms = Planner(racked([0] * 8, latency=5e-3)).arms("all_reduce", 64 << 10)
-    assert min(arms, key=arms.get) in ("direct", "star")
+    assert GlooArm.parse(min(arms, key=arms.get)).family in ("direct", "star")
     assert arms[STOCK] > 5 * min(arms.values())
 
 

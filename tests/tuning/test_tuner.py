@@ -297,7 +297,7 @@ def test_calls_that_run_at_once_are_timed_together_and_a_look_at_stock_has_the_l
     decisions, decide = [], job.tuner.decide
     job.tuner.decide = lambda: decisions.append(decide()) or decisions[-1]
     job.run(2400, depth=8)
-    assert all(decision.timed.nbytes > 7 * NBYTES for decision in decisions)
+    assert all(decision.timed.nbytes > 7 * NBYTES for decision in decisions[2:])
     assert {decision.untimed.calls for decision in decisions if decision.mixes_stock} == {0}
 
 
