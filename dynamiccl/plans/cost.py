@@ -99,16 +99,20 @@ class Load:
         per_message = nbytes / efficiency / rates
         # The first chunk passes each level in turn. The rest follow at the pace of the slowest link.
         unpipelined = (self.by_level * per_message[:, None]).max(axis=(1, 3)).sum()
-        bottleneck = (self.total * per_message).max()
+        direction, link = np.unravel_index((self.total * per_message).argmax(), rates.shape)
+        by_phase = self.by_level[:, direction, :, link].sum(axis=1) * per_message[direction, link]
+        bottleneck = by_phase.sum()
         wire = bottleneck + max(0.0, unpipelined - bottleneck) / chunks
         # Each connection carries a chunk at its share of the rate, and they do not all end together.
-        wire += (plan.connections - 1) * bottleneck / chunks / self.phases
+        wire += (plan.connections - 1) * by_phase.max() / chunks
         # A window waits a round trip, and about half of it waits in a queue too.
         wire = max(wire, wire / 2 + self.in_flight * nbytes / window_nbytes)
         cpu = nbytes * (self.network_share / machine.network_rate + self.local_share / machine.local_rate)
         cpu += chunks * self.messages * software.chunk * machine.message_seconds
         waking = machine.message_seconds * (software.call + self.phases * self.hops * software.hop)
         latency = self.phases * self.latency * (2 if software.segments else 1)  # it must ask first
+        if not software.segments:  # a link that carries both phases sends one while it waits for the other
+            latency -= min(self.latency, bottleneck - by_phase.max())
         return float(waking + latency + max(wire + CPU_SHARE * cpu, cpu) + min(wire, cpu) / (chunks + 1))
 
 

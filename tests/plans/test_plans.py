@@ -174,6 +174,11 @@ def test_a_long_link_gets_several_paced_connections_and_the_links_within_a_site_
     assert arms[STOCK] > 2.5 * arms[best.name]
 
 
+def test_between_two_sites_the_plan_that_hides_a_trip_is_preferred():
+    arms = Planner(racked([0, 1], [1.2e8] * 2, cross_latency=0.035)).arms("all_reduce", 60_000_000)
+    assert GlooArm.parse(min(arms, key=arms.get)).family == "direct"
+
+
 def test_stock_is_priced_by_how_often_its_ring_changes_rack():
     interleaved, contiguous = (
         Planner(racked(racks)).seconds(STOCK, "all_reduce", 8 << 20) for racks in ([0, 1, 0, 1], [0, 0, 1, 1])
