@@ -53,40 +53,29 @@ def links(topology: Topology) -> list[NamedLink]:
         while len(topology.children[low]) == 1:
             low = topology.children[low][0]
         chains.setdefault(low, []).append(node)
+    series = {low: [topology.uplinks[node] for node in chain] for low, chain in chains.items()}
+    halves = [low for low in sorted(series) if series[low][-1].parent == topology.root]
+    # All traffic between two halves crosses both uplinks, so only the slower one shows.
+    if joined := len(halves) == 2 and halves[1] >= topology.hosts:
+        series[halves[0]] += [replace(link, up=link.down, down=link.up) for link in series.pop(halves[1])]
     names, found = switch_names(topology), []
-    halves = [low for low, chain in chains.items() if topology.uplinks[chain[-1]].parent == topology.root]
-    if len(halves) == 2 and max(halves) >= topology.hosts:
-        # All traffic between two halves crosses both uplinks, so only the slower one shows.
-        first, other = halves
-        ours = [topology.uplinks[node] for node in chains.pop(first)]
-        theirs = [
-            replace(link, up=link.down, down=link.up)
-            for link in map(topology.uplinks.__getitem__, chains.pop(other))
-        ]
-        sides = hosts_of(topology, first), hosts_of(topology, other)
-        if first < topology.hosts:
-            found.append((first, _named("host", sides[0][0], sides[0], ours + theirs)))
+    for low in sorted(series):
+        hosts = hosts_of(topology, low)
+        if low < topology.hosts:
+            found.append(_named("host", hosts[0], hosts, series[low]))
+        elif joined and low == halves[0]:
+            link = _named(
+                "uplink", _pair_name(*(names[half] for half in halves)), topology.host_names, series[low]
+            )
+            found.append(replace(link, sides=(hosts, hosts_of(topology, halves[1]))))
         else:
-            (noun, number), (other_noun, other_number) = names[first].split(), names[other].split()
-            name = (
-                f"{noun}s {number} and {other_number}"
-                if noun == other_noun
-                else f"{names[first]} and {names[other]}"
-            )
-            found.append(
-                (first, replace(_named("uplink", name, topology.host_names, ours + theirs), sides=sides))
-            )
-    for low, chain in chains.items():
-        hosts, series = hosts_of(topology, low), [topology.uplinks[node] for node in chain]
-        found.append(
-            (
-                low,
-                _named("uplink", names[low], hosts, series)
-                if low in names
-                else _named("host", hosts[0], hosts, series),
-            )
-        )
-    return [link for _, link in sorted(found, key=lambda entry: entry[0])]
+            found.append(_named("uplink", names[low], hosts, series[low]))
+    return found
+
+
+def _pair_name(first: str, other: str) -> str:
+    (noun, number), (other_noun, other_number) = first.split(), other.split()
+    return f"{noun}s {number} and {other_number}" if noun == other_noun else f"{first} and {other}"
 
 
 def _named(kind: Kind, name: str, hosts: tuple[str, ...], series: list[Uplink]) -> NamedLink:

@@ -147,12 +147,8 @@ class Process:
         job = self._job(group)
         if obstacle or directory is None:
             if (job.rank if ranks else group.rank()) == 0:
-                lack = (
-                    "the job has no store"
-                    if ranks
-                    else "a group was built by hand before dynamiccl was enabled"
-                )
-                job.warn(f"running on stock, because {obstacle or lack}")
+                early = not ranks and "a group was built by hand before dynamiccl was enabled"
+                job.warn(f"running on stock, because {obstacle or early or 'the job has no store'}")
             return None
         kind = "nccl" if nccl.serves(backend) else "gloo"
         interfaces = self._interfaces.get(group, self._first_interfaces)

@@ -16,7 +16,7 @@ from dynamiccl.plans.arms import family_of
 from dynamiccl.plans.candidates import Candidate
 from dynamiccl.simulation.world import Probe, World
 from dynamiccl.tuning.intervals import size_class
-from dynamiccl.tuning.probe_scheduler import test_seconds
+from dynamiccl.tuning.probe_scheduler import bandwidth_test_seconds
 
 # A planner's memory grows with the square of the ranks, so only its answers are kept for good.
 KEPT_PLANNERS = 4
@@ -80,7 +80,7 @@ class SimulatedMeter:
     def flows(self, pairs: list[Pair], one_way: bool = False) -> list[list[Flow]]:
         self.tests.append(pairs)
         flows = share_links(self._network, pairs, one_way)
-        self.seconds += (seconds := test_seconds(2 * max(self.latencies(pairs))))
+        self.seconds += (seconds := bandwidth_test_seconds(2 * max(self.latencies(pairs))))
         self.nbytes += seconds * sum(flow.there + flow.back for flow in flows)
         return [flows]
 

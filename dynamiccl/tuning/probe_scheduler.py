@@ -9,7 +9,7 @@ from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.events import Changed
 
 
-def test_seconds(round_trip_seconds: float) -> float:
+def bandwidth_test_seconds(round_trip_seconds: float) -> float:
     """With the round trips that it takes to ask for a bandwidth test, to connect, and to drain."""
     return max(TUNING.test_seconds, (TUNING.test_round_trips + 4) * round_trip_seconds)
 
@@ -39,7 +39,7 @@ class ProbeScheduler:
         if not (topology := self.topology) or self._pinned or self._excess < TUNING.least_change_ratio:
             return None
         links, excess, self._excess = topology.uplinks, self._excess, 1.0
-        is_long = [test_seconds(4 * link.latency) > TUNING.test_seconds for link in links]
+        is_long = [bandwidth_test_seconds(4 * link.latency) > TUNING.test_seconds for link in links]
         if not is_long[min(range(len(links)), key=lambda node: links[node].rate)]:
             return None
         raised = (
@@ -54,7 +54,7 @@ class ProbeScheduler:
         """The reason to probe now, if there is one. `busy_seconds` is the collectives' time so far."""
         budget, cost = self._budget, self._cost_seconds
         if self.topology is None:
-            cost += 2 * (test_seconds(round_trip_seconds) - TUNING.test_seconds)  # linking takes as long
+            cost += 2 * (bandwidth_test_seconds(round_trip_seconds) - TUNING.test_seconds)  # with linking
             worth = self._pinned or busy_seconds >= TUNING.first_probe_share * cost
             return "there is no map" if worth else None
         # A pinned arm keeps its plan, or its bits would depend on when the network changed.
