@@ -97,6 +97,8 @@ class Tuning:
     """Quiet hours must not pay for a burst that a user would notice."""
     budget_cap_share: float = 0.001
     """In a long job, a larger burst goes unnoticed."""
+    baseline_share: float = 0.5
+    """The most of the budget that stock's second call may take. It tells the user the gain, and adds none."""
     unmeasured_loss_share: float = 0.25
     """Of the best arm's time: what a look at an arm that was never measured is expected to lose, at least."""
 

@@ -98,19 +98,17 @@ class Learner:
         """The arm for timed calls of these bytes, this share of an interval's, and the reason."""
         if self.best not in self.times:
             return self.best, "it is the best guess, and has yet to be measured"
-        losses = {arm: self.loss_seconds(arm, nbytes) for arm in self._candidates}
+        if self.stock_is_cold and budget.affords(
+            promised_seconds + self.loss_seconds(STOCK, nbytes) / TUNING.baseline_share
+        ):
+            return STOCK, "stock's only call was cold"
         # An arm that even at the wire's limit would hardly beat the best is not worth a look.
         to_beat = self.seconds(self.best, self.nbytes) / TUNING.wire_ratio
-        among = [
-            arm
-            for arm, loss in losses.items()
-            if arm == self.best
-            or (arm == STOCK and self.stock_is_cold)
-            or self._candidates[arm].wire_seconds <= to_beat
-            if not loss or budget.affords(promised_seconds + loss)
+        arms = [
+            arm for arm, each in self._candidates.items() if arm == self.best or each.wire_seconds <= to_beat
         ]
-        if self.stock_is_cold and STOCK in among:
-            return STOCK, "stock's only call was cold"
+        losses = {arm: self.loss_seconds(arm, nbytes) for arm in arms}
+        among = [arm for arm, loss in losses.items() if not loss or budget.affords(promised_seconds + loss)]
         if self._selected not in among:
             self.controller.policy.look_share = share
             self._selected, self._turns = self.controller.select(among), 0

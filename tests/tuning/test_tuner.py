@@ -287,7 +287,7 @@ def test_stock_is_timed_again_once_savings_pay_for_it_and_until_then_is_marked_c
     assert job.run(20) == {"stock": 1, "hier": 19}
     assert job.heard(Measured)[-1].stock_cold
     job.seconds["stock"] = 2.0
-    assert job.run(40)["stock"] == 1
+    assert job.run(80)["stock"] == 1
     latest = job.heard(Measured)[-1]
     assert (latest.stock_cold, latest.estimates["stock"]) == (False, pytest.approx(NBYTES / 2))
 
