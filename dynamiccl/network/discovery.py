@@ -86,7 +86,7 @@ class _Survey:
         self._sites(hosts)
         if max(self.latencies.values()) >= SITE_RATIO * LATENCY_FLOOR:
             return False
-        ring, rates = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True)), []
+        ring, rates = list(zip(hosts, [*hosts[1:], hosts[0]], strict=True)), list[float]()
         to_all = [(hosts[0], other) for other in hosts[1 : 1 + cuts.MOST_ENDS]]
         measure = self._between([[host] for host in hosts], one_way=True)
         for pairs in filter(None, [to_all, ring[1::2], ring[:-1:2] * (len(hosts) > 2)]):
