@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     """Of both sites, before the loss and after it."""
 
 
-def run(bed, folder, wrapper, width, syncs=5, victim=1, heartbeat_ms=5000):
+def run(bed, folder, wrapper, width, syncs=5, victim=1):
     """Each site makes `syncs` syncs with the other before the loss, and as many after it."""
     with ExitStack() as stack:
 
@@ -62,7 +62,7 @@ def run(bed, folder, wrapper, width, syncs=5, victim=1, heartbeat_ms=5000):
             lines.clear()
             return text
 
-        lighthouse = [LIGHTHOUSE, "--min_replicas=1", f"--heartbeat_timeout_ms={heartbeat_ms}"]
+        lighthouse = [LIGHTHOUSE, "--min_replicas=1"]
         start(0, lighthouse, stdout=subprocess.DEVNULL)
         survivor, other, lines = site(1 - victim, subprocess.PIPE), site(victim), []
         before = wait_for(syncs, 2)

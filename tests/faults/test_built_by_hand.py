@@ -36,7 +36,7 @@ def test_one_from_before_enabling_says_that_it_is_not_tuned(start):
 def test_diloco_is_tuned_again_after_a_site_is_killed_and_comes_back(testbed, tmp_path, victim):
     bed = testbed(hosts=2, racks=2, uplink_rate="500 Mbit/s", cross_latency="10 ms")
     wrapper = [*DYNAMICCL, "exec", "--debug=on"]
-    before, after = diloco.run(bed, tmp_path, wrapper, width=1400, victim=victim, heartbeat_ms=2000).outputs
+    before, after = diloco.run(bed, tmp_path, wrapper, width=1400, syncs=14, victim=victim).outputs
     for output in before, after:
         assert re.search(r"unnamed \(2\): all_reduce of \d+ bytes measured \S+ B/s on (?!stock)", output), (
             output
