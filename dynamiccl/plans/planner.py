@@ -62,7 +62,7 @@ class Planner:
         return np.where(host_of[rank] == host_of[peer], 1, self.topology.interfaces * np.maximum(far, 1))
 
     def pacing_rates(self, plan: Plan, rank: int) -> dict[int, float]:
-        """For each peer that it sends to over several connections: the pair's share of its tightest link."""
+        """For each far peer that it sends to: the pair's share of its tightest link."""
         topology, rates = self.topology, {}
         if plan.paced:
             load, host_of = Load(plan.collective, plan.trees, topology), topology.host_of_rank

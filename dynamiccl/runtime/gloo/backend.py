@@ -103,9 +103,10 @@ class GlooReviewer:
         if isinstance(planner := source, Planner):
             uses = {(arm, key[0]) for arms in (decision.arms, decision.best) for key, arm in arms.items()}
             uses |= {(decision.default, collective) for collective in COLLECTIVES}
-            is_new, self._planner = planner is not self._planner, planner
-            uses = {use for use in uses if use[0] != STOCK} - (set() if is_new else self._uses)
-            self._uses = uses if is_new else self._uses | uses
+            if is_new := planner is not self._planner:
+                self._planner, self._uses = planner, set()
+            uses = {use for use in uses if use[0] != STOCK} - self._uses
+            self._uses |= uses
             if (uses and linker.link(planner.connections(uses))) or is_new:
                 self._coordinator.ask_all(Adopt(planner.topology, linker.chunk_nbytes))
                 linker.entries.clear()
