@@ -226,7 +226,8 @@ def destroys_a_group_that_it_holds():
 
 def catches_ctrl_c():
     begin()
-    faulthandler.register(signal.SIGINT, file=sys.stdout, chain=True)
+    # It reads other threads' states without a lock, and crashes if one is ending.
+    faulthandler.register(signal.SIGINT, file=sys.stdout, all_threads=False, chain=True)
     until_planned()
     if rank() == 0:
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()

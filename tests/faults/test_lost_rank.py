@@ -56,10 +56,10 @@ def test_killed_while_peers_connect_to_it(start, victim):
     killed = time.monotonic()
     os.kill(job.pids[victim], signal.SIGKILL)
     survivors = [rank for rank in range(3) if rank != victim]
+    job.succeeds(survivors)  # in Gloo's ring, one may notice only the other's exit
     for error in (job.heard(rank, "error") for rank in survivors):
         assert re.search(rf"rank {victim} closed the connection|gloo/transport/tcp", error["text"])
         assert error["raised"] - killed < 10
-    job.succeeds(survivors)
 
 
 @pytest.mark.parametrize("moment", [*MOMENTS, "connecting"])
@@ -77,13 +77,14 @@ def test_stopped(start, moment):
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize("killed", [False, True])
 def test_lost_before_the_ranks_agree(start, killed, victim, arm):
-    """The calls go to stock, which notices."""
+    """The calls go to stock, which notices. In its ring, one survivor may notice only the other's exit."""
     job = start(
         "struck", victim=victim, moment="joining", arm=arm, seconds=600 if killed else TIMEOUT_SECONDS
     )
     await_stop(job, victim)
     if killed:
         os.kill(job.pids[victim], signal.SIGKILL)
+        job.codes()
     for rank in {0, 1, 2} - {victim}:
         error = job.heard(rank, "error")
         assert "gloo/transport" in error["text"] or "pair closure" in error["text"]
