@@ -135,14 +135,15 @@ def works_never_complete(nccl, rank, start):
 
 
 def one_gpu_behind(nccl, rank, start):
-    """Rank 1's GPU gets no further until the hosts have made all their calls, so no round can end."""
+    """Rank 1's GPU cannot be read until the hosts have made all their calls, so no round can end."""
     start()
     steps(nccl, 10)
     query, timing.DEADLINE_SECONDS = Event.query, 600
-    if rank == 1:
-        Event.query = lambda event: False
+    released = threading.Event()
+    if rank == 1:  # to deny that an event was reached would contradict its time, and mislead the reader
+        Event.query = lambda event: released.wait() and query(event)
     steps(nccl, 40)
-    Event.query = query
+    released.set()
     steps_until(nccl, lambda choices: set(choices[100:]) - {STOCK_CHOICE})
 
 
