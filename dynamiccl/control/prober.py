@@ -13,6 +13,7 @@ from dynamiccl.control.coordinator import Coordinator
 from dynamiccl.control.link_server import MeasureBandwidth, MeasureLatency, PrepareTest
 from dynamiccl.debug import logger
 from dynamiccl.network.flows import Flow, Pair
+from dynamiccl.network.topology import LONG_SECONDS
 
 TEST_SECONDS = 0.02
 # The start shows a shaper's burst and TCP's ramp, and not the link's rate.
@@ -65,12 +66,13 @@ class Prober:
 
     def flows(self, pairs: list[Pair], one_way: bool = False) -> list[list[Flow]]:
         round_trip = 2 * self._longest_latency(pairs)
-        if (seconds := TUNING.test_round_trips * round_trip) < TEST_SECONDS:
+        if round_trip < 2 * LONG_SECONDS:
             samples = [self._near_flows(pairs, one_way, round_trip)]
         else:
             connections = self._interfaces * -(-LONG_LINK_CONNECTIONS // len(pairs))
             span = max(SPAN_ROUND_TRIPS * round_trip, LEAST_SPAN_SECONDS)
-            curves, limited = self._test(pairs, one_way, connections, max(seconds, 2 * span), None)
+            seconds = max(TUNING.test_round_trips * round_trip, 2 * span)
+            curves, limited = self._test(pairs, one_way, connections, seconds, None)
             first, last = min(curve[0, 0] for curve in curves), max(curve[-1, 0] for curve in curves)
             starts = np.linspace(first, max(first, last - span), 2 * round(TUNING.test_round_trips))
             samples = [_flows(curves, limited, start, start + span) for start in starts]

@@ -10,6 +10,7 @@ from itertools import combinations, pairwise
 
 import numpy as np
 
+from dynamiccl.constants import TUNING
 from dynamiccl.network import cuts
 from dynamiccl.network.flows import Flow, Measure, Meter, Pair, Readings, Test
 from dynamiccl.network.topology import Topology, Uplink
@@ -27,8 +28,16 @@ UNEVEN_RATIO = 1.4
 Hosts = list[int]
 
 
-def expected_tests(hosts: int) -> int:
-    return min(hosts - 1 + hosts % 2, cuts.MOST_ENDS + hosts // 8) * (hosts > 1)
+def bandwidth_test_seconds(round_trip_seconds: float) -> float:
+    """With the round trips that it takes to ask for a bandwidth test, to connect, and to drain."""
+    return max(TUNING.test_seconds, (TUNING.test_round_trips + 4) * round_trip_seconds)
+
+
+def expected_seconds(hosts: int, round_trip_seconds: float = 0.0) -> float:
+    """Of a probe. Long links are tested once, and linking across them takes about as long again."""
+    tests = min(hosts - 1 + hosts % 2, cuts.MOST_ENDS + hosts // 8) * (hosts > 1)
+    far_seconds = bandwidth_test_seconds(round_trip_seconds) - TUNING.test_seconds
+    return TUNING.connect_seconds + tests * TUNING.test_seconds + 2 * far_seconds
 
 
 def discover(

@@ -9,6 +9,8 @@ from typing import Self
 # TCP carries 1448 bytes in each 1514-byte Ethernet frame.
 PAYLOAD_SHARE = 1448 / 1514
 MOST_LEVELS = 64
+LONG_SECONDS = 1e-3
+"""From this latency a path is *long*: TCP's window and its ramp matter more than the hosts' own delays."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Uplink:
     @property
     def rate(self) -> float:
         return min(self.up, self.down)
+
+    @property
+    def is_long(self) -> bool:
+        """A path's latency is shared by its two top links."""
+        return 2 * self.latency >= LONG_SECONDS
 
 
 @dataclass(frozen=True)

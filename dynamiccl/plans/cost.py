@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dynamiccl.network.topology import Machine, Topology
+from dynamiccl.network.topology import LONG_SECONDS, Machine, Topology
 from dynamiccl.plans.plan import REDUCING, SHARDED, SHARING, Plan, Trees
 
 
@@ -24,7 +24,6 @@ class Software(NamedTuple):
 
 OURS = Software(5, 3.3, 1, 0.99)
 GLOO = Software(8.3, 16.7, 5, 0.94, segments=2)
-LONG_SECONDS = 2e-3
 # Without pacing, the connections of a long link overfill its queue, and then back off.
 UNPACED_EFFICIENCY = 0.9
 # While the wire is the limit, this share of the CPU's time still shows: other work needs the same cores.
@@ -85,6 +84,11 @@ class Load:
     def wire_seconds(self, topology: Topology, nbytes: float) -> float:
         """The busiest link's time."""
         return nbytes * float((self.total / link_rates(topology)).max())
+
+    def least_seconds(self, topology: Topology, nbytes: float) -> float:
+        """The same, of the links that a probe is sure to have filled."""
+        is_sure = [not (link.at_least or link.is_long) for link in topology.uplinks]
+        return nbytes * float((self.total / link_rates(topology) * is_sure).max())
 
     def seconds(self, plan: Plan, topology: Topology, nbytes: int, software: Software = OURS) -> float:
         """`topology` has the placement and latencies that this load was made for, with any rates."""

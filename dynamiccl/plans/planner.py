@@ -112,15 +112,14 @@ class Planner:
         plans = {
             family: self._digest(family, collective) for family in set(map(family_of, predicted)) - {STOCK}
         }
-        return {
-            arm: Candidate(
-                seconds,
-                family := family_of(arm),
-                plans.get(family),
-                self.wire_seconds(arm, collective, nbytes),
+        candidates, topology = {}, self.topology
+        for arm, seconds in predicted.items():
+            family, wire = family_of(arm), self.wire_seconds(arm, collective, nbytes)
+            least = sum(
+                load.least_seconds(topology, nbytes) for _, load in self._parts(arm, collective, topology)
             )
-            for arm, seconds in predicted.items()
-        }
+            candidates[arm] = Candidate(seconds, family, plans.get(family), wire, least)
+        return candidates
 
     @cached_property
     def _distances(self) -> NDArray:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from random import Random
 
 from dynamiccl.constants import TUNING
-from dynamiccl.network.discovery import discover
+from dynamiccl.network.discovery import bandwidth_test_seconds, discover
 from dynamiccl.network.flows import Flow, Pair
 from dynamiccl.network.scenario import Scenario
 from dynamiccl.network.topology import Topology
@@ -16,7 +16,6 @@ from dynamiccl.plans.arms import family_of
 from dynamiccl.plans.candidates import Candidate
 from dynamiccl.simulation.world import Probe, World
 from dynamiccl.tuning.intervals import size_class
-from dynamiccl.tuning.probe_scheduler import bandwidth_test_seconds
 
 # A planner's memory grows with the square of the ranks, so only its answers are kept for good.
 KEPT_PLANNERS = 4

@@ -32,7 +32,7 @@ class Task:
     end: Callable[[BaseException | None], Function | None]
     """Gets the error, if any, and must not wait. What it returns may, as users' callbacks do."""
     backlog: Callable[[], float] | None = None
-    """What it has left to move, as a share of what fills the network. Later tasks start while the backlogs
+    """What it has left to send, as a share of what fills the network. Later tasks start while the backlogs
     before them add up to less than 1, so that a long link does not idle. With None, they wait for its end."""
     cancelled: BaseException | None = None
     finished: bool = False

@@ -167,7 +167,7 @@ class SocketLink(Link):
         super().__init__(connection, traffic)
         tcp.choose_congestion_control(connection)
         tcp.keep_alive(connection)
-        if tcp.latency_seconds(connection) >= tcp.NEAR_SECONDS:
+        if tcp.is_long(connection):
             tcp.open_receive_window(connection)
         self._settings: tuple[bool, float | None] = False, None
         self._unsent: list[memoryview] = []

@@ -7,6 +7,7 @@ import termios
 from math import prod
 
 from dynamiccl.debug import ignored
+from dynamiccl.network.topology import LONG_SECONDS
 
 _MIN_RTT = struct.Struct("=148xI")  # in Linux's struct tcp_info
 _ARRIVALS = struct.Struct("=20xI128xI")  # its tcpi_rcv_mss and tcpi_data_segs_in
@@ -14,7 +15,6 @@ _ARRIVALS = struct.Struct("=20xI128xI")  # its tcpi_rcv_mss and tcpi_data_segs_i
 _SO_MAX_PACING_RATE, _TCP_NOTSENT_LOWAT = 47, 25
 _SO_BUF_LOCK = 72  # Linux 5.14
 _UNLIMITED = 2**32 - 1
-NEAR_SECONDS = 2e-3
 QUEUE_SECONDS = 2e-3
 LEAST_WINDOW_NBYTES, MOST_WINDOW_NBYTES = 64 << 10, 512 << 10
 RECEIVE_NBYTES = 8 << 20
@@ -27,6 +27,10 @@ def latency_seconds(connection: socket.socket) -> float:
     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _MIN_RTT.size)
     microseconds = _MIN_RTT.unpack(info)[0] if len(info) == _MIN_RTT.size else 0
     return microseconds % _UNLIMITED * 1e-6 / 2
+
+
+def is_long(connection: socket.socket) -> bool:
+    return latency_seconds(connection) >= LONG_SECONDS
 
 
 def arrived_nbytes(connection: socket.socket) -> int:
@@ -53,7 +57,7 @@ def choose_congestion_control(connection: socket.socket) -> None:
     the others start slowly after every pause, and halve their rate at every loss."""
     with ignored(OSError):
         names: tuple[bytes, ...] = (b"bbr",)
-        if latency_seconds(connection) < NEAR_SECONDS:
+        if not is_long(connection):
             is_bbr = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).startswith(b"bbr")
             names = (b"reno", b"cubic") * is_bbr  # any user may choose Reno, and cubic where it is allowed
         for name in names:

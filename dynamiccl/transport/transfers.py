@@ -86,7 +86,8 @@ class Transfers:
             for peer in program.receipts
             for end in _ends(links[peer], stream, program.receipts[peer], False)
         ]
-        self.left = program.transfers
+        self._left, self.unsent = program.transfers, sum(map(len, program.sends.values()))
+        """Counts of chunks."""
         self.moved = perf_counter()
         """When a chunk last came or went."""
         self.awaited: Mapping[Link, int] = {}
@@ -101,7 +102,7 @@ class Transfers:
         sending, receiving, turns, looked = self._sending, self._receiving, self._turns, 0.0
         for end in sending + receiving:
             end.link.wake()
-        while before := self.left:
+        while before := self._left:
             for end in sending:
                 transfer = end.upcoming
                 if transfer and end.link.can_send and turns[transfer.chunk] >= transfer.turn:
@@ -110,7 +111,7 @@ class Transfers:
                     data = (target if transfer.turn else source)[transfer.start : transfer.stop]
                     if end.link.send(end.stream, data, transfer):
                         end.transfer = None
-                        self.left -= 1
+                        self._left, self.unsent = self._left - 1, self.unsent - 1
             for end in receiving:
                 link = end.link
                 if not (
@@ -132,8 +133,8 @@ class Transfers:
                 link.release()
                 turns[chunk] += 1
                 end.transfer = None
-                self.left -= 1
-            if self.left < before:
+                self._left -= 1
+            if self._left < before:
                 self.moved = perf_counter()
                 continue
             sends = [end for end in sending if (it := end.upcoming) and turns[it.chunk] >= it.turn]

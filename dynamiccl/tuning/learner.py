@@ -1,15 +1,13 @@
 """The bandit for one collective at one size class: the cost model's candidates, under one controller."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping
-from math import exp, inf, log
-from statistics import fmean
+from math import inf, log
 
 from dynamiccl.bandit import Controller
 from dynamiccl.constants import TUNING
 from dynamiccl.options import Options
 from dynamiccl.plans import STOCK
-from dynamiccl.plans.candidates import Candidate
+from dynamiccl.plans.candidates import Candidate, priors, shortlist
 from dynamiccl.tuning.budget import Budget
 from dynamiccl.tuning.intervals import Key
 from dynamiccl.tuning.profile import Learned
@@ -63,7 +61,7 @@ class Learner:
         """Keeps each estimate that the new map leaves valid. Returns whether anything changed."""
         old, latest = self._candidates, max(self.times.values(), default=None)
         # What the model says of the arm in use, while that arm ran as before, is the probes' error.
-        error = (self._steady and _slowdown(old.get(self.best), offered.get(self.best))) or 1.0
+        error = (self._steady and offered.get(self.best, Candidate()).slowdown(old.get(self.best))) or 1.0
         kept = (stored.estimates if stored else {}) | {
             arm: estimate
             for arm, estimate in self.measured.items()
@@ -72,7 +70,7 @@ class Learner:
         self._stock_was_stored |= bool(stored and STOCK in stored.estimates)
         if stored and self._stock_calls == 1 and STOCK in stored.estimates:
             kept[STOCK] = max(kept[STOCK], stored.estimates[STOCK])
-        self._candidates = _shortlist(offered) | {arm: offered[arm] for arm in offered if arm in kept}
+        self._candidates = shortlist(offered) | {arm: offered[arm] for arm in offered if arm in kept}
         if changed := bool(stored) or self._candidates.keys() != old.keys() or kept != self.measured:
             self._stored_best = stored.best if stored else self._stored_best
             self._restart(kept)
@@ -98,16 +96,13 @@ class Learner:
         """The arm for timed calls of these bytes, this share of an interval's, and the reason."""
         if self.best not in self.times:
             return self.best, "it is the best guess, and has yet to be measured"
-        if self.stock_is_cold and budget.affords(
-            promised_seconds + self.loss_seconds(STOCK, nbytes) / TUNING.baseline_share
-        ):
+        baseline_seconds = self.loss_seconds(STOCK, nbytes) / TUNING.baseline_share
+        if self.stock_is_cold and budget.affords(promised_seconds + baseline_seconds):
             return STOCK, "stock's only call was cold"
         # An arm that even at the wire's limit would hardly beat the best is not worth a look.
         to_beat = self.seconds(self.best, self.nbytes) / TUNING.wire_ratio
-        arms = [
-            arm for arm, each in self._candidates.items() if arm == self.best or each.wire_seconds <= to_beat
-        ]
-        losses = {arm: self.loss_seconds(arm, nbytes) for arm in arms}
+        hopeful = [arm for arm, each in self._candidates.items() if each.least_seconds <= to_beat]
+        losses = {arm: self.loss_seconds(arm, nbytes) for arm in (self.best, *hopeful)}
         among = [arm for arm, loss in losses.items() if not loss or budget.affords(promised_seconds + loss)]
         if self._selected not in among:
             self.controller.policy.look_share = share
@@ -122,13 +117,16 @@ class Learner:
 
     def loss_seconds(self, arm: str, nbytes: float) -> float:
         """What running this arm is expected to lose against the best."""
-        best = self.seconds(self.best, nbytes)
+        best, seconds = self.seconds(self.best, nbytes), self.seconds(arm, nbytes)
+        if arm == STOCK and self.stock_is_cold:  # one lost packet in that call must not rule stock out
+            seconds = min(seconds, (self._candidates[STOCK].seconds or inf) * nbytes / self.nbytes)
         risk = 0.0 if arm in self.times or arm == self.best else TUNING.unmeasured_loss_share * best
-        return max(risk, self.seconds(arm, nbytes) - best)
+        return max(risk, seconds - best)
 
     def _restart(self, estimates: dict[str, float]) -> None:
-        arms, options, self._selected, priors = self._candidates, self._options, None, self._modelled()
-        self.controller = Controller(arms, options.policy, options.alpha, self._seed, priors=priors)
+        arms, options, self._selected = self._candidates, self._options, None
+        self.controller = Controller(arms, options.policy, options.alpha, self._seed)
+        self.controller.set_priors(priors(arms, self.nbytes, {}))
         self.times = {arm: time for arm, time in self.times.items() if arm in estimates}
         self._withheld = {arm: value for arm, value in estimates.items() if arm not in self._candidates}
         for arm in self._candidates:
@@ -139,50 +137,17 @@ class Learner:
         controller, stored = self.controller, self._stored_best
         estimates, pulls = controller.estimates, controller.pulls
         self.measured = self._withheld | {arm: estimates[arm] for arm in pulls if pulls[arm]}
-        controller.set_priors(priors := self._priors())
-        self._throughputs = priors | self.measured
+        controller.set_priors(guesses := priors(self._candidates, self.nbytes, self.measured))
+        self._throughputs = guesses | self.measured
         # A profile's best arm stands until it has been measured again.
         best = stored if pulls.get(stored) and stored not in self.times else controller.best
         # What slowed the arm in use may have slowed its rival, which is timed before it gets every call.
         outdated = self.best in pulls and self.times.get(best, inf) < self.times.get(self.best, -inf)
         self.best = self.best if outdated else best
 
-    def _modelled(self) -> dict[str, float]:
-        return {arm: self.nbytes / each.seconds for arm, each in self._candidates.items() if each.seconds}
-
-    def _priors(self) -> dict[str, float]:
-        """The model's figures, corrected by its error on the arm's family, or partly by that on others."""
-        modelled, errors = self._modelled(), defaultdict(list)
-        for arm in [arm for arm in modelled if arm in self.measured]:
-            errors[self._candidates[arm].family].append(log(self.measured[arm] / modelled.pop(arm)))
-        by_family = {family: fmean(each) for family, each in errors.items()}
-        common = sum(by_family.values()) / (len(by_family) + 1)
-        factors = {arm: exp(by_family.get(self._candidates[arm].family, common)) for arm in modelled}
-        return {arm: modelled[arm] * factors[arm] for arm in modelled}
-
-
-def _slowdown(old: Candidate | None, new: Candidate | None) -> float | None:
-    """An arm's modelled time under a new map over that under the old, if its plan is the same."""
-    if old and new and old.seconds and new.seconds and new.plan == old.plan:
-        return new.seconds / old.seconds
-    return None
-
 
 def _unchanged(old: Candidate | None, new: Candidate | None, error: float, current: bool) -> bool:
     """Whether an arm's estimate holds under a new map. A `current` one was measured on the new network."""
-    if not (slowdown := _slowdown(old, new)):
+    if not (slowdown := new and new.slowdown(old)):
         return not (old and old.seconds)
     return current or min(abs(log(slowdown)), abs(log(slowdown / error))) < log(TUNING.least_change_ratio)
-
-
-def _shortlist(offered: Mapping[str, Candidate]) -> dict[str, Candidate]:
-    """Stock, and of each family the few plans that the model's error could make the best."""
-    ranked = sorted((each.seconds or 0.0, order, arm) for order, (arm, each) in enumerate(offered.items()))
-    kept = {STOCK: offered[STOCK]}
-    families: Counter[str] = Counter()
-    for seconds, _, arm in ranked:
-        families[family := offered[arm].family] += 1
-        hopeful = seconds <= TUNING.candidate_ratio * ranked[0][0] + TUNING.candidate_seconds
-        if not seconds or (hopeful and families[family] <= TUNING.candidates_per_family):
-            kept[arm] = offered[arm]
-    return kept

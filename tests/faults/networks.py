@@ -32,7 +32,7 @@ def trains(steps, numels, **options):
 
     def note_start(run, *_):
         running.add(run)
-        most[0] = max(most[0], sum(bool(each._transfers and each._transfers.left) for each in running) + 1)
+        most[0] = max(most[0], sum(bool(each._transfers and each._transfers._left) for each in running) + 1)
 
     before(PlanRun, "_prepare_links", note_start)
     before(SocketLink, "send", lambda link, *_: used.add(link))

@@ -322,6 +322,13 @@ def test_no_look_is_spent_once_the_best_arm_is_at_the_wires_limit():
     job = Job({"stock": 0.9, "hier": 0.3, "ring": 0.31, "tree": 0.32})
     wire = {"hier": 0.295, "ring": 0.295, "tree": 0.2, "stock": 0.8}
     job.candidates = lambda *_: {
-        arm: Candidate(each, arm, None, wire[arm]) for arm, each in job.seconds.items()
+        arm: Candidate(each, arm, None, wire[arm], wire[arm]) for arm, each in job.seconds.items()
     }
     assert job.run(500).keys() == {"stock", "hier", "tree"}
+
+
+def test_a_stall_in_stocks_first_call_does_not_keep_the_job_on_a_slower_plan():
+    job = Job({"stock": 0.45, "direct": 0.21}, {"stock": 0.18, "direct": 0.17})
+    job.run(1)
+    job.seconds["stock"] = 0.175
+    assert job.run(20)["stock"] >= 16

@@ -81,7 +81,7 @@ class PlanRun:
         self._stream = Stream(channel, digest)
         self._transfers: Transfers | None = None
         self._share = 0.0
-        """Of the message, in each transfer."""
+        """Of the message, in each chunk that this rank sends."""
         self.started = 0.0
         self.cold = False
         """One of its links had yet to carry a message near this size, so its time says little of the arm."""
@@ -98,7 +98,7 @@ class PlanRun:
 
     def backlog(self) -> float:
         """See `Task.backlog`."""
-        left = self._transfers.left * self._share if self._transfers else 1.0
+        left = self._transfers.unsent * self._share if self._transfers else 1.0
         return left * self._message.nbytes / self._plans.in_flight_nbytes
 
     def steps(self, owns_inputs: bool) -> Steps:
@@ -136,7 +136,7 @@ class PlanRun:
                 math.divide(out, plans.size, out=out)
 
         transfers = self._transfers = Transfers(compiled.program, links, self._stream)
-        self._share = 1 / max(1, transfers.left)
+        self._share = 1 / max(1, transfers.unsent)
         try:
             yield from transfers.steps(source, target, combine)
         except BaseException as error:
