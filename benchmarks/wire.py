@@ -81,9 +81,11 @@ EIGHT_BUCKETS = "--model mlp --width 1000 --layers 7 --bucket-mb 3"
 CASES = {
     "2-sites": partial(settled, sites(2, 70), 60e6, 40),
     "2-sites-of-2": partial(settled, sites(4, 50), 32e6, 70),
+    "2-sites-of-2-slower": partial(settled, sites(4, 50, "500 Mbit/s"), 16e6, 70),
     "three-tier": partial(settled, "three-tier", 8e6, 40),
     "2-interfaces": partial(settled, TWO_INTERFACES, 32e6, 24),
     "fast-uplinks": partial(settled, racks([0, 1, 0, 1], "2 Gbit/s"), 25e6, 100),
+    "fast-uplinks-slower": partial(settled, racks([0, 1, 0, 1], "1 Gbit/s"), 25e6, 60),
     "all-gather": partial(settled, even(2), 32e6, 60, "all_gather"),
     "slow-host": partial(settled, even(5, ["2 Gbit/s"] * 3 + ["200 Mbit/s", "2 Gbit/s"]), 8 << 20, 40),
     "ten-calls": partial(whole, sites(2, 70), "--nbytes 60e6 --steps 10"),

@@ -53,13 +53,13 @@ class Linker:
         self._made = np.maximum(self._made, counts)
         return True
 
-    def probe(self, thorough: bool = True) -> tuple[Topology, float, int]:
-        """The map, and the seconds and bytes that its tests took."""
+    def probe(self, thorough: bool = True, ring_rate: float = 0.0) -> tuple[Topology, float, int]:
+        """The map, and the seconds and bytes that its tests took. See `discover`."""
         rank_of = [self.host_of_rank.index(host) for host in range(max(self.host_of_rank) + 1)]
-        began, names = time.perf_counter(), self._coordinator.hosts
+        began, names = time.perf_counter(), [self._coordinator.hosts[rank] for rank in rank_of]
         self._listen(rank_of if rank_of[1:] else [], sharing=False)
         prober = Prober(self._coordinator, rank_of, self.entries, self.interfaces)
-        topology = discover(self.host_of_rank, [names[rank] for rank in rank_of], prober, thorough)
+        topology = discover(self.host_of_rank, names, prober, thorough, ring_rate)
         topology = replace(topology, interfaces=self.interfaces, machine=measure_machine())
         return topology, time.perf_counter() - began, prober.nbytes
 

@@ -41,34 +41,32 @@ def expected_seconds(hosts: int, round_trip_seconds: float = 0.0) -> float:
 
 
 def discover(
-    host_of_rank: Sequence[int], host_names: Sequence[str], meter: Meter, thorough: bool = True
+    host_of_rank: Sequence[int],
+    host_names: Sequence[str],
+    meter: Meter,
+    thorough: bool = True,
+    ring_rate: float = 0.0,
 ) -> Topology:
-    """Unless it is `thorough`, it stops early where a ring in the hosts' order is at its best."""
+    """Unless it is `thorough`, it stops early where a ring in the hosts' order is at its best.
+
+    `ring_rate` is what the job's own ring is known to have carried from each host to the next.
+    """
     hosts, survey = len(host_names), _Survey(meter)
-    is_even = hosts > 1 and not thorough and survey.is_even(list(range(hosts)))
-    switches = [] if is_even else sorted(map(sorted, survey.switches(list(range(hosts)))), key=len)
-    tops, heights = list(range(hosts)), dict[int, int]()
-    for number, under in enumerate(switches):  # the racks are numbered first, in the order of their hosts
-        heights[number] = 1 + max(heights.get(tops[host] - hosts, 0) for host in under)
-        for host in under:
-            tops[host] = hosts + number
-    switches = [switches[n] for n in sorted(heights, key=lambda n: (heights[n], switches[n]))]
-    tops, parents = list(range(hosts)), {}
-    for node, under in enumerate([*switches, list(range(hosts))], hosts):
-        for host in under:
-            parents[tops[host]], tops[host] = node, node
+    is_even = hosts > 1 and not thorough and survey.is_even(list(range(hosts)), ring_rate)
+    parents = _parents(hosts, [] if is_even else survey.switches(list(range(hosts))))
     # With one host no link is in use, so any rate will do.
-    links = tuple(Uplink(parents[node], 1e12, 1e12) for node in range(len(parents)))
+    links = tuple(Uplink(parent, 1e12, 1e12) for parent in parents)
     topology = Topology(tuple(host_of_rank), tuple(host_names), links)
     if hosts == 1:
         return topology
     topology = _with_latencies(topology, survey.latencies)
-    both_ways, parts = len(survey.tests), [topology.hosts_under[node] for node in topology.children[-1]]
     if is_even:
-        return _with_rates(topology, survey.tests, slice(0))
-    if topology.longest_latency < SITE_RATIO * LATENCY_FLOOR:
-        survey.each_way(parts)
-    return _with_rates(topology, survey.tests, slice(both_ways * (both_ways < len(survey.tests)), None))
+        return _with_rates(topology, survey.tests, telling=slice(0))
+    if topology.longest_latency >= SITE_RATIO * LATENCY_FLOOR:
+        return _with_rates(topology, survey.tests, telling=slice(None))
+    one_way = slice(len(survey.tests), None)
+    survey.each_way([topology.hosts_under[node] for node in topology.children[-1]])
+    return _with_rates(topology, survey.tests, telling=one_way)
 
 
 class _Survey:
@@ -90,7 +88,7 @@ class _Survey:
         )
         return found
 
-    def is_even(self, hosts: Hosts) -> bool:
+    def is_even(self, hosts: Hosts, ring_rate: float) -> bool:
         """Whether each host sends to the next as fast as the first can send at all."""
         self._sites(hosts)
         if max(self.latencies.values()) >= SITE_RATIO * LATENCY_FLOOR:
@@ -103,6 +101,9 @@ class _Survey:
             rates += [sum(flows)] if pairs is to_all else flows
             if max(rates) > cuts.FULL_RATIO * min(rates):
                 return False
+            if len(hosts) > 2 and max(rates) <= cuts.FULL_RATIO * ring_rate:  # the job has tested the rest
+                self.tests.append((ring, [Flow(min(ring_rate, *rates), 0.0, core_limited=True)] * len(ring)))
+                break
         return True
 
     def each_way(self, parts: list[Hosts]) -> None:
@@ -175,6 +176,20 @@ class _Survey:
             return [Flow(there, back, bool(limited)) for there, back, limited in sums]
 
         return measure
+
+
+def _parents(hosts: int, switches: list[Hosts]) -> list[int]:
+    """Of each node, given the hosts under each switch. Racks are numbered first, in their hosts' order."""
+    heights, by_height = [0] * hosts, []
+    for under in sorted(map(sorted, switches), key=len):
+        by_height.append((height := 1 + max(heights[host] for host in under), under))
+        for host in under:
+            heights[host] = height
+    tops, parents = list(range(hosts)), {}
+    for node, (_, under) in enumerate([*sorted(by_height), (0, tops.copy())], hosts):
+        for host in under:
+            parents[tops[host]], tops[host] = node, node
+    return [parent for _, parent in sorted(parents.items())]
 
 
 def _with_rates(topology: Topology, tests: list[Test], telling: slice) -> Topology:

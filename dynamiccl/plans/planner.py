@@ -65,6 +65,7 @@ class Planner:
         """For each far peer that it sends to: the pair's share of its tightest link."""
         topology, rates = self.topology, {}
         if plan.paced:
+            # Not the one that priced it, which has its root at rank 0.
             load, host_of = Load(plan.collective, plan.trees, topology), topology.host_of_rank
             seconds = load.total / link_rates(topology)
             for peer in np.flatnonzero(load.pairs[rank]).tolist():

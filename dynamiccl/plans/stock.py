@@ -25,3 +25,8 @@ def stock_plans(collective: str, size: int) -> list[Plan]:
         return [Plan("reduce_scatter", ring, SEGMENT_NBYTES), Plan(collective, Trees.even(to_root), WHOLE)]
     # Gloo's reduce-scatter is an all-reduce of the whole input.
     return [Plan("all_reduce", ring, SEGMENT_NBYTES)]
+
+
+def ring_share(collective: str, size: int) -> float:
+    """The bytes that each rank sends to its neighbour in stock's ring, for each byte of the message."""
+    return (size - 1) / size * {"broadcast": 0, "all_gather": 1, "reduce": 1}.get(collective, 2)

@@ -21,6 +21,8 @@ class Review(NamedTuple):
     """No call runs until the decision."""
     probe_due: bool
     best: dict[Key, str]
+    stock_throughputs: dict[Key, float]
+    """Of the keys for which stock has been measured."""
 
 
 class Map(NamedTuple):

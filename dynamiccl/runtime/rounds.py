@@ -8,7 +8,7 @@ import numpy as np
 from dynamiccl.control.coordinator import Coordinator
 from dynamiccl.control.messages import RankReport
 from dynamiccl.debug import logger
-from dynamiccl.plans import Planner
+from dynamiccl.plans import STOCK, Planner
 from dynamiccl.plans.candidates import CandidateSource
 from dynamiccl.runtime.backend import Backend, Map, Review, Update
 from dynamiccl.runtime.job import Job
@@ -43,7 +43,8 @@ class Rounds:
         due = tuner.probe_due()
         statuses = [each.status and each.status.backend for each in reports]
         best = {key: learner.best for key, learner in tuner.learners.items()}
-        update = self._reviewer.review(Review(statuses, paused, bool(due), best))
+        stock = {key: each.measured[STOCK] for key, each in tuner.learners.items() if STOCK in each.times}
+        update = self._reviewer.review(Review(statuses, paused, bool(due), best, stock))
         if update.pause or update.map:
             logger.debug("%s: %s, because %s", self._name, update.map or "pausing", due or "a map is at hand")
         elif corrected := tuner.probes.corrected_map():

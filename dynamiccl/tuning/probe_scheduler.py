@@ -64,8 +64,10 @@ class ProbeScheduler:
         self._time, self._busy_seconds, doubted, self._doubted = now, busy_seconds, self._doubted, False
         if cost_seconds:
             self._cost_seconds = cost_seconds
-            if self.topology is not None:  # the first is the price of starting, and is paid once
-                self._budget.spend(cost_seconds)
+            # The first leaves no debt, since only looks can make use of it.
+            self._budget.spend(
+                cost_seconds if self.topology else min(cost_seconds, max(0, self._budget.seconds))
+            )
         if self.topology is not None and revision.is_alike(self.topology, topology):
             self._patience = min(4 * self._patience, TUNING.most_probe_patience)
             self._false_alarms = min(4**doubted * self._false_alarms, TUNING.most_probe_patience)

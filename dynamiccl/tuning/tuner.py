@@ -108,12 +108,14 @@ class Tuner:
         Otherwise there are at least `least_untimed_ratio` times as many untimed calls as timed ones.
         """
         assert self._report is not None
-        if self._guard.vetoed and self._busy_seconds(False) >= self._busy_seconds(True):
+        on_best, on_stock = self._busy_seconds(False), self._busy_seconds(True)
+        if self._guard.vetoed and on_best >= on_stock:
             self._guard = StepGuard()  # nothing is left to veto, and the policy must be free to explore
         report, steps, guard = self._report, self._steps, self._guard
-        busy_seconds = self._busy_seconds(guard.vetoed) or self._busy_seconds(True)
-        saved_seconds = max(0.0, self._busy_seconds(True) - busy_seconds)
-        speedup = 1 + saved_seconds / max(steps.recent_step_seconds[-1], busy_seconds, 1e-6)
+        busy_seconds = on_stock if guard.vetoed else on_best or on_stock
+        speedup = 1 + max(0.0, on_stock - busy_seconds) / max(
+            steps.recent_step_seconds[-1], busy_seconds, 1e-6
+        )
         longest = max(TUNING.interval_seconds, report.round_seconds / TUNING.round_share / speedup)
         settled_seconds = 0.0 if self._confirming else report.time - self._unsettled_time
         interval_seconds = min(longest, TUNING.interval_growth * settled_seconds)
@@ -125,7 +127,9 @@ class Tuner:
         if any((arm == STOCK) != (usual.get(key, STOCK) == STOCK) for key, arm in self._usual.items()):
             guard.skip()
         all_steps = timed_steps + untimed_steps
-        guard.in_trial = interval_seconds == longest and not pause and self._trial_pays(all_steps)
+        guard.in_trial = (
+            interval_seconds == longest and not pause and self._trial_pays(all_steps, on_best, on_stock)
+        )
         best = {key: self._best(key, guard.vetoed != guard.in_trial)[0] for key in self.learners}
         arms, promised_seconds = dict(best), 0.0
         # The heaviest first, since they share the budget.
@@ -181,10 +185,9 @@ class Tuner:
         steps, learners = self._steps.nbytes_per_step, self.learners
         return sum(learners[key].seconds(self._best(key, on_stock)[0], steps[key]) for key in steps)
 
-    def _trial_pays(self, steps: int) -> bool:
+    def _trial_pays(self, steps: int, on_best: float, on_stock: float) -> bool:
         if not self._guard.trial_due or self._guard.vetoed:
             return self._guard.trial_due
-        on_best, on_stock = self._busy_seconds(False), self._busy_seconds(True)
         # If stock's collectives alone take longer than the whole step does now, the best arms cannot lose.
         doubted = on_stock / TUNING.stock_doubt
         # A stall must not start a trial, which would then be compared with that stall.

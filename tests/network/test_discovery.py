@@ -140,3 +140,11 @@ def test_a_quick_probe_stops_after_three_tests_only_on_an_even_network(seed):
     if truth.root == truth.hosts > 2 and truth.longest_latency < 1e-3:
         assert (len(meter.tests) <= 3) == (len(set(rates(truth))) == 1)
         assert min(rates(found)) == pytest.approx(min(rates(truth)), rel=0.1)
+
+
+@pytest.mark.parametrize(("ring_rate", "tests"), [(0, 3), (300, 3), (450, 1), (900, 1)])
+def test_the_jobs_own_ring_stands_in_for_tests(ring_rate, tests):
+    meter = SimulatedMeter(truth := network([0] * 5, [500]))
+    found = discover(truth.host_of_rank, truth.host_names, meter, thorough=False, ring_rate=ring_rate)
+    assert len(meter.tests) == tests
+    assert [link.rate for link in found.uplinks] == pytest.approx([500] * 5)

@@ -201,3 +201,15 @@ def test_measuring_noise_does_not_unbalance_equal_racks():
 def test_unknown_arm_is_refused_with_the_choices(arm):
     with pytest.raises(InputError, match="hier"):
         GlooArm.parse(arm)
+
+
+def test_a_link_that_a_probe_may_not_have_filled_bounds_no_arm():
+    def least_seconds(topology):
+        return min(
+            each.least_seconds for each in Planner(topology).candidates("all_reduce", 1 << 24).values()
+        )
+
+    near, far = racked([0, 1, 0, 1]), racked([0, 1, 0, 1], cross_latency=0.02)
+    busy = replace(near, uplinks=tuple(replace(link, at_least=True) for link in near.uplinks))
+    assert least_seconds(near) == pytest.approx((1 << 24) / near.uplink_rates[0])
+    assert least_seconds(busy) == 0 and least_seconds(far) < least_seconds(near) / 2

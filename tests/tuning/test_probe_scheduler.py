@@ -32,11 +32,12 @@ def test_the_first_probe_waits_until_collectives_have_taken_some_time_unless_an_
     assert ProbeScheduler(Budget(), 4, True).due(0, 0, [])
 
 
-def test_only_later_probes_are_charged():
-    scheduler, budget = mapped()
-    assert budget.seconds == 100
+def test_only_later_probes_leave_a_debt():
+    assert mapped()[1].seconds == 100 - COST
+    scheduler, budget = mapped(budget_seconds=COST / 2)
+    assert budget.seconds == 0
     scheduler.record(1, 0, RACKS, COST)
-    assert budget.seconds == 100 - COST
+    assert budget.seconds == -COST
 
 
 def test_a_change_in_large_calls_is_remembered_until_a_probe():

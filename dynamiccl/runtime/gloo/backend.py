@@ -14,6 +14,7 @@ from dynamiccl.control.rendezvous import Directory
 from dynamiccl.network.topology import Topology
 from dynamiccl.plans import COLLECTIVES, STOCK, Planner
 from dynamiccl.plans.candidates import CandidateSource
+from dynamiccl.plans.stock import ring_share
 from dynamiccl.runtime.backend import Map, Review, Update
 from dynamiccl.runtime.gloo.plan_run import Plans
 from dynamiccl.runtime.job import Job
@@ -95,7 +96,7 @@ class GlooReviewer:
         self._shared, self._linker = shared, self._linker or Linker(self._coordinator)
         if known and known.host_of_rank == self._linker.host_of_rank:
             return Update(Map(known))
-        return self._probe(self._linker) if review.paused else Update()
+        return self._probe(self._linker, review) if review.paused else Update()
 
     def prepare(self, decision: Decision, source: CandidateSource | None) -> None:
         if not (linker := self._linker):
@@ -114,10 +115,13 @@ class GlooReviewer:
                 self._shared = self._job.shared_map(self._members, self._coordinator.hosts)
         linker.close_ports()
 
-    def _probe(self, linker: Linker) -> Update:
+    def _probe(self, linker: Linker, review: Review) -> Update:
         if not any(linker.host_of_rank):  # one host, and so no test
             return Update(Map(*linker.probe()))
+        size, measured = self._members.size, review.stock_throughputs.items()
+        ring_rate = max((ring_share(key[0], size) * rate for key, rate in measured), default=0.0)
+        # A short job on an even network could not win back a whole probe. Later ones are budgeted.
+        thorough = self._planner is not None
         # A pinned arm must start at the same call in every run.
         with self._probe_lock.held(math.inf if self._pinned else TUNING.probe_wait_seconds) as held:
-            # A short job on an even network could not win back a whole probe. Later ones are budgeted.
-            return Update(Map(*linker.probe(thorough=self._planner is not None))) if held else Update()
+            return Update(Map(*linker.probe(thorough=thorough, ring_rate=ring_rate))) if held else Update()
