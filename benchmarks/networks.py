@@ -7,13 +7,12 @@ from dynamiccl.network.topology import Topology
 SHAPES = "flat", "racks", "three-tier", "sites", "sites-of-racks"
 
 
-def mbit(rate: float) -> str:
-    return f"{round(rate)} Mbit/s"
-
-
-def draw(seed: int) -> tuple[str, dict]:
+def draw(seed: int, slower: float = 1) -> tuple[str, dict]:
     """A shape's name, and a scenario of 2 to 8 hosts. Each uplink is slower than the links below it."""
     rng, shape = Random(seed), SHAPES[seed % len(SHAPES)]
+
+    def mbit(rate: float) -> str:
+        return f"{round(rate / slower)} Mbit/s"
 
     def between(low: float, high: float) -> float:
         return low * (high / low) ** rng.random()
