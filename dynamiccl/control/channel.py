@@ -41,6 +41,8 @@ class Connection:
         line = encode(inbox, message)
         with self._lock:
             self._flush(line)
+            # TCP takes 0.2 s to notice the loss of a lone packet, but a round trip if another follows it.
+            self._flush(b"\n")
 
     def close(self) -> None:
         with self._lock:
@@ -52,7 +54,7 @@ class Connection:
         if self.closed or not (data := self._unsent + more):
             return
         try:
-            rest = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
+            rest = data[self.socket.send(data, socket.MSG_NOSIGNAL | socket.MSG_EOR) :]
         except BlockingIOError:
             rest = data
         except OSError as error:  # reading will show it too
@@ -75,7 +77,7 @@ class Connection:
         if not data:
             return self._router.drop(self)
         *lines, self._unread = (self._unread + data).split(b"\n")
-        for line in lines:
+        for line in filter(None, lines):
             self._router.deliver(self, *decode(line))
 
 

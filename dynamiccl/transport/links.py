@@ -167,6 +167,7 @@ class SocketLink(Link):
         super().__init__(connection, traffic)
         tcp.choose_congestion_control(connection)
         tcp.keep_alive(connection)
+        self._expects_no_loss = not tcp.is_long(connection)
         if tcp.is_long(connection):
             tcp.open_receive_window(connection)
         self._settings: tuple[bool, float | None] = False, None
@@ -182,6 +183,9 @@ class SocketLink(Link):
         self._wanted_nbytes = self._low_water_nbytes = 1
 
     def configure(self, is_one_of_several: bool, pacing_rate: float | None) -> None:
+        if self._expects_no_loss:
+            with ignored(OSError):
+                self._expects_no_loss = not tcp.adapt_to_loss(self.connection)
         if (is_one_of_several, pacing_rate) != self._settings:
             self._settings = is_one_of_several, pacing_rate
             tcp.limit_unsent(self.connection, UNSENT_NBYTES * is_one_of_several)

@@ -11,11 +11,16 @@ from dynamiccl.network.topology import LONG_SECONDS
 
 _MIN_RTT = struct.Struct("=148xI")  # in Linux's struct tcp_info
 _ARRIVALS = struct.Struct("=20xI128xI")  # its tcpi_rcv_mss and tcpi_data_segs_in
+_LOSSES = struct.Struct("=100xI52xI")  # its tcpi_total_retrans and tcpi_data_segs_out
 # Linux's numbers, for which not every Python has names.
 _SO_MAX_PACING_RATE, _TCP_NOTSENT_LOWAT = 47, 25
 _SO_BUF_LOCK = 72  # Linux 5.14
+_TCP_RTO_MIN_US = 45  # Linux 6.15
 _UNLIMITED = 2**32 - 1
 QUEUE_SECONDS = 2e-3
+# A probe for a late acknowledgement is a retransmission too, so a few of them show nothing.
+LOSSY_SHARE, LEAST_LOSSES = 2e-3, 4
+LOSSY_TIMEOUT_MICROSECONDS = 10_000
 LEAST_WINDOW_NBYTES, MOST_WINDOW_NBYTES = 64 << 10, 512 << 10
 RECEIVE_NBYTES = 8 << 20
 # A firewall between sites forgets a connection that has been idle for some minutes.
@@ -62,6 +67,21 @@ def choose_congestion_control(connection: socket.socket) -> None:
             names = (b"reno", b"cubic") * is_bbr  # any user may choose Reno, and cubic where it is allowed
         for name in names:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, name)
+
+
+def adapt_to_loss(connection: socket.socket) -> bool:
+    """If it loses packets, asks for BBR, and for less than the usual 0.2 s wait when a call's last is lost.
+
+    Returns whether it does lose them.
+    """
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LOSSES.size)
+    lost, sent = _LOSSES.unpack(info) if len(info) == _LOSSES.size else (0, 0)
+    if is_lossy := lost >= max(LEAST_LOSSES, LOSSY_SHARE * sent):
+        with ignored(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"bbr")
+        with ignored(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, _TCP_RTO_MIN_US, LOSSY_TIMEOUT_MICROSECONDS)
+    return is_lossy
 
 
 def keep_alive(connection: socket.socket) -> None:

@@ -48,6 +48,7 @@ def trains(steps, numels, **options):
             "plans": plans,
             "at_once": most[0],
             "connections": len(used),
+            "adapted": [not link._expects_no_loss for link in used],
             "sent": {name: each.bytes_sent for name, each in counters.items()},
         },
     )

@@ -44,6 +44,13 @@ def test_a_lossy_link_that_drops_and_returns_changes_no_result(start, testbed):
     assert not job.warnings()
 
 
+@pytest.mark.parametrize("loss", [0.0, 0.01])
+def test_a_near_connection_adapts_only_if_it_loses_packets(start, testbed, loss):
+    bed = testbed(hosts=2, host_rate="200 Mbit/s", loss=loss)
+    job = start("networks.trains", 2, bed, steps=10, numels=[2 * MIB], arm="direct")
+    assert job.succeeds().heard(0, "ran")["adapted"] == [bool(loss)]
+
+
 def test_one_call_uses_every_interface_and_the_slower_one_less(start, testbed):
     bed = testbed(hosts=2, interfaces=2, host_rate="400 Mbit/s")
     for host in 0, 1:
