@@ -52,26 +52,28 @@ class Load:
         self.phases, size, links = reducing + sharing, topology.size, len(topology.uplinks)
         host_of = np.array(topology.host_of_rank, np.int32)
         shares = trees.shares / trees.shares.sum()
-        slices, ranks = np.nonzero(trees.is_edge)
-        parents, weights, depths = trees.parents[slices, ranks], shares[slices], trees.depths[slices, ranks]
-        self.hops = int(depths.max(initial=0))
-        latencies = host_latencies(topology)[np.ix_(host_of, host_of)]
-        self.latency = float(trees.to_top(latencies[np.arange(size), trees.parents]).max())
+        self.hops = int(trees.depths.max())
+        latencies = host_latencies(topology).take(host_of, 0).take(host_of, 1)
+        self.latency = float(trees.to_top(latencies.take(np.arange(size) * size + trees.parents)).max())
         self.is_long = self.latency >= LONG_SECONDS
 
+        cells, edges_of_slice = np.flatnonzero(trees.is_edge), trees.is_edge.sum(axis=1)
+        ranks = cells - np.repeat(np.arange(len(shares)) * size, edges_of_slice)
+        parents, weights = trees.parents.take(cells).astype(int), np.repeat(shares, edges_of_slice)
+        upwards = np.bincount(ranks * size + parents, weights, size * size).reshape(size, size)
         # loads[end, depth, link]: the messages on the edges of that depth, at their lower and upper ends
-        loads, ends = np.zeros((2, (self.hops + 1) * links)), (host_of[ranks], host_of[parents])
+        loads, ends = np.zeros((2, self.hops + 1, links)), (ranks, parents)
+        rows = trees.depths.take(cells) * links
         for nodes, own in _levels(topology):
-            crossing = weights * (nodes[ends[0]] != nodes[ends[1]])
-            for load, hosts in zip(loads, ends, strict=True):
-                load += np.bincount(depths * links + nodes[hosts], crossing * own[hosts], len(load))
-        by_end = loads.reshape(2, -1, links)
+            lower, upper = (nodes[host_of].take(end) for end in ends)
+            crossing, counted = weights * (lower != upper), np.isin(np.arange(links), nodes[own])
+            for load, end in zip(loads, (lower, upper), strict=True):
+                load += counted * np.bincount(rows + end, crossing, load.size).reshape(load.shape)
         # Data leaves an edge's lower end on the way up a tree, and its upper end on the way down.
-        self.by_level = np.stack([by_end] * reducing + [by_end[::-1]] * sharing)
+        self.by_level = np.stack([loads] * reducing + [loads[::-1]] * sharing)
         """[phase, direction, depth, link]"""
         self.total = self.by_level.sum(axis=(0, 2))
 
-        upwards = np.bincount(ranks * size + parents, weights, size * size).reshape(size, size)
         self.pairs = reducing * upwards + sharing * upwards.T
         """The messages that each rank sends to each other."""
         self.in_flight = float((self.pairs * 2 * latencies).max())
@@ -79,7 +81,9 @@ class Load:
         both, remote = self.pairs + self.pairs.T, host_of[:, None] != host_of
         self.network_share = float((both * remote).sum(axis=1).max())
         self.local_share = float((both * ~remote).sum(axis=1).max())
-        self.messages = self.phases * float(np.bincount(np.append(ranks, parents), minlength=1).max())
+        self.messages = self.phases * float(
+            (trees.is_edge.sum(axis=0) + np.bincount(parents, minlength=size)).max()
+        )
 
     def wire_seconds(self, topology: Topology, nbytes: float) -> float:
         """The busiest link's time."""

@@ -155,8 +155,8 @@ class Planner:
 
 def _alike(plan: Plan, other: Plan, nbytes: int) -> bool:
     mine, theirs = plan.trees, other.trees
-    return (
-        plan.chunks(nbytes) == other.chunks(nbytes)
+    return plan.chunks(nbytes) == other.chunks(nbytes) and (
+        np.array_equal(mine.parents[:1], theirs.parents[:1])  # which settles most
         and np.array_equal(mine.parents, theirs.parents)
         and np.allclose(mine.shares / mine.shares.sum(), theirs.shares / theirs.shares.sum(), rtol=1e-3)
     )

@@ -82,9 +82,10 @@ class Waits(Event):
     kind: Literal["waits"] = "waits"
 
     @classmethod
-    def of(cls, time: float, group: str, seconds: float, waits: Sequence[float]) -> Self:
-        longest = max(waits)
-        return cls(time, group, 1, seconds, list(waits), [int(0 < wait == longest) for wait in waits])
+    def of(cls, time: float, group: str, seconds: float, waits: Sequence[float], scale: float = 1) -> Self:
+        longest, last = max(waits), [0] * len(waits)
+        last[waits.index(longest)] = int(longest > 0)
+        return cls(time, group, 1, seconds, [wait * scale for wait in waits], last)
 
     def absorb(self, earlier: Self) -> None:
         self.rounds, self.seconds = self.rounds + earlier.rounds, self.seconds + earlier.seconds

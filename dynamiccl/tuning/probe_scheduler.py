@@ -13,8 +13,8 @@ class ProbeScheduler:
         self.topology: Topology | None = None
         self._budget, self._hosts, self._pinned = budget, hosts, pinned
         self._cost_seconds = expected_seconds(hosts)
-        self._time = self._busy_seconds = 0.0
-        """At the last probe."""
+        self._time = self._busy_seconds = self._gap = 0.0
+        """As of the last probe."""
         self._patience = self._false_alarms = 1
         self._doubted = False
         self._slowdown = self._excess = 1.0
@@ -55,8 +55,7 @@ class ProbeScheduler:
         if contradicted and budget.seconds > self._false_alarms * cost:
             self._doubted = True
             return "the job's traffic contradicts the map"
-        gap = TUNING.uneven_probe_gap if revision.has_slow_link(self.topology) else TUNING.even_probe_gap
-        worth = now - self._time > gap * self._patience * cost and budget.affords(cost)
+        worth = now - self._time > self._gap * self._patience * cost and budget.affords(cost)
         return "a link may have recovered" if worth else None
 
     def record(self, now: float, busy_seconds: float, topology: Topology, cost_seconds: float) -> bool:
@@ -73,4 +72,5 @@ class ProbeScheduler:
             self._false_alarms = min(4**doubted * self._false_alarms, TUNING.most_probe_patience)
             return False
         self.topology, self._patience, self._false_alarms = topology, 1, 1
+        self._gap = TUNING.uneven_probe_gap if revision.has_slow_link(topology) else TUNING.even_probe_gap
         return True

@@ -23,7 +23,9 @@ class StepDetector:
         counts = Counter(self._history)
         least = max(nbytes for _, nbytes in counts) // TUNING.minor_call_ratio
         letters = {call: chr(number) for number, call in enumerate(counts) if call[1] >= least}
-        major = [call for call in self._history if call in letters]
+        major = list(
+            self._history if len(letters) == len(counts) else filter(letters.__contains__, self._history)
+        )
         period = _period("".join(map(letters.__getitem__, major)))
         # Calls that are in flight together are one step, even if all are alike.
         repeats = (

@@ -74,8 +74,9 @@ class Tuner:
         self._budget.spend(self._guard.learn(report))
         self._accounts.record(report, self._usual, lambda key: self._best(key, self._guard.vetoed)[0])
         if report.waits:  # seen in the timed calls alone, which are a sample
-            waits = [wait * len(calls) / len(report.timed) for wait in report.waits]
-            self._sink(Waits.of(report.time, self._group, seconds, waits))
+            self._sink(
+                Waits.of(report.time, self._group, seconds, report.waits, len(calls) / len(report.timed))
+            )
         self._confirming = False
         for key in {call.key for call in report.timed}:
             (learner := self.learners[key]).ran()
