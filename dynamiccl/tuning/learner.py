@@ -125,8 +125,8 @@ class Learner:
 
     def _restart(self, estimates: dict[str, float]) -> None:
         arms, options, self._selected = self._candidates, self._options, None
-        self.controller = Controller(arms, options.policy, options.alpha, self._seed)
-        self.controller.set_priors(priors(arms, self.nbytes, {}))
+        modelled = priors(arms, self.nbytes, {})
+        self.controller = Controller(arms, options.policy, options.alpha, self._seed, priors=modelled)
         self.times = {arm: time for arm, time in self.times.items() if arm in estimates}
         self._withheld = {arm: value for arm, value in estimates.items() if arm not in self._candidates}
         for arm in self._candidates:

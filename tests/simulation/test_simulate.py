@@ -248,3 +248,8 @@ def test_drift_with_too_many_combinations_is_refused():
     }
     with pytest.raises(InputError, match="at most 1000 ways"):
         simulate(table)
+
+
+def test_trusting_an_exact_model_loses_little():
+    results = simulate(shortened("two-racks", 300), [TRUST], seed=SEED, runs=1, model_error=0)
+    assert results.policies[0].regret_seconds < 0.05 * results.oracle_seconds
