@@ -2,14 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/uv pip install -q --python $(BIN)/python
+# torchft has no build for a later Python, so it has an environment of its own.
+TORCHFT_PYTHON ?= python3.13
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-torchft lint bench
 
 demo: $(VENV)/.base
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest $(ARGS)
+
+test-torchft: $(VENV)-torchft/.test
+	$(VENV)-torchft/bin/python -m pytest tests/faults/test_built_by_hand.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -22,14 +28,19 @@ bench: $(VENV)/.bench
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -q torch==2.13.0
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m pip install -q uv
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.test: $(VENV)/.base
-	$(BIN)/python -m pip install -q -e '.[test,frameworks]'
+	$(INSTALL) -e '.[test,frameworks]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.base
-	$(BIN)/python -m pip install -q -e '.[bench]'
+	$(INSTALL) -e '.[bench]'
+	touch $@
+
+$(VENV)-torchft/.test: $(VENV)/.base
+	$(TORCHFT_PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/uv pip install -q --python $(@D)/bin/python -e '.[torchft]' pytest
 	touch $@

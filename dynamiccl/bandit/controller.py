@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping
 from copy import copy, deepcopy
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,10 @@ from dynamiccl.bandit.policy import Policy
 from dynamiccl.bandit.registry import make_policy
 from dynamiccl.errors import InputError
 
-Arm = TypeVar("Arm", bound=Hashable)
 STATE_VERSION = 1
 
 
-class Controller(Generic[Arm]):
+class Controller[Arm: Hashable]:
     """Learns which arm has the highest throughput, in any unit, and follows it as it drifts.
 
     `estimator` replaces the EWMA of step `alpha`. `priors` are guesses, each of which stands as its arm's
@@ -70,7 +69,7 @@ class Controller(Generic[Arm]):
             raise InputError("among is empty: expected at least one arm")
         index = self.policy.select(allowed)
         if index not in allowed:
-            raise InputError(f"{self._policy_name} selected {index!r}: expected one of {list(allowed)}")
+            raise InputError(f"{type(self.policy).__name__} selected {index!r}, not one of {list(allowed)}")
         return self.arms[index]
 
     def update(self, arm: Arm, throughput: float) -> None:
@@ -123,7 +122,7 @@ class Controller(Generic[Arm]):
         return {
             "version": STATE_VERSION,
             "arms": list(self.arms),
-            "policy": self._policy_name,
+            "policy": type(self.policy).__qualname__,
             "priors": list(self._ledger.priors),
             "means": list(self._ledger.means),
             "counts": list(self._ledger.counts),
@@ -155,10 +154,6 @@ class Controller(Generic[Arm]):
         vars(self._ledger.detector).update(detector, corrections=dict(detector["corrections"]))
         self._rng.bit_generator.state = state["rng"]
         self.policy.load_state_dict(state["policy_state"])
-
-    @property
-    def _policy_name(self) -> str:
-        return type(self.policy).__qualname__
 
     def _index(self, arm: Arm) -> int:
         try:

@@ -9,7 +9,7 @@ from functools import reduce
 from importlib import resources
 from operator import getitem
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -109,7 +109,7 @@ def _changed(rate: float, change: Drift, strength: float) -> float:
     return max(rate * (1 - strength * (change.contention or 0.0)), RATE_RANGE[0] * PAYLOAD_SHARE)
 
 
-Source: TypeAlias = Scenario | Mapping[str, Any] | str | os.PathLike[str]
+type Source = Scenario | Mapping[str, Any] | str | os.PathLike[str]
 
 
 def shipped_scenarios() -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""Reads the topology of a profile or a log of version 1, which knew only hosts and racks."""
+"""Reads stored data, and the topology of a profile or a log of version 1, which knew only hosts and racks."""
 
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -21,11 +21,12 @@ class _Version1:
 def upgrade_topology(owner: Any) -> None:
     """Rewrites the `topology` of a group or a record, as parsed from JSON. Raises ValueError if damaged."""
     if isinstance(owner, dict) and owner.get("topology") is not None:
-        owner["topology"] = asdict(Topology.of_racks(**vars(_adapter().validate_python(owner["topology"]))))
+        old = adapter(_Version1).validate_python(owner["topology"])
+        owner["topology"] = asdict(Topology.of_racks(**vars(old)))
 
 
 @cache
-def _adapter() -> Any:
+def adapter(kind: type) -> Any:
     from pydantic import TypeAdapter  # late: a job with no profile should not wait for it
 
-    return TypeAdapter(_Version1)
+    return TypeAdapter(kind)

@@ -1,5 +1,6 @@
 """How long a plan takes on a topology."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ def link_rates(topology: Topology) -> NDArray:
     return np.array([(link.up, link.down) for link in topology.uplinks]).T
 
 
+@lru_cache(1)
 def host_latencies(topology: Topology) -> NDArray:
     """latencies[host, other], one way."""
     latencies = np.array([link.latency for link in topology.uplinks])
@@ -53,7 +55,7 @@ class Load:
         host_of = np.array(topology.host_of_rank, np.int32)
         shares = trees.shares / trees.shares.sum()
         self.hops = int(trees.depths.max())
-        latencies = host_latencies(topology).take(host_of, 0).take(host_of, 1)
+        latencies, remote = _between_ranks(topology)
         self.latency = float(trees.to_top(latencies.take(np.arange(size) * size + trees.parents)).max())
         self.is_long = self.latency >= LONG_SECONDS
 
@@ -74,25 +76,20 @@ class Load:
         """[phase, direction, depth, link]"""
         self.total = self.by_level.sum(axis=(0, 2))
 
-        self.pairs = reducing * upwards + sharing * upwards.T
+        self.pairs = upwards + upwards.T if reducing and sharing else upwards if reducing else upwards.T
         """The messages that each rank sends to each other."""
-        self.in_flight = float((self.pairs * 2 * latencies).max())
+        self.in_flight = 2 * float((self.pairs * latencies).max())
         """The most round-trip seconds that a pair spends, for each window of the message."""
-        both, remote = self.pairs + self.pairs.T, host_of[:, None] != host_of
-        self.network_share = float((both * remote).sum(axis=1).max())
-        self.local_share = float((both * ~remote).sum(axis=1).max())
+        in_all, far = (each.sum(axis=0) + each.sum(axis=1) for each in (self.pairs, self.pairs * remote))
+        self.network_share, self.local_share = float(far.max()), float((in_all - far).max())
         self.messages = self.phases * float(
             (trees.is_edge.sum(axis=0) + np.bincount(parents, minlength=size)).max()
         )
 
-    def wire_seconds(self, topology: Topology, nbytes: float) -> float:
-        """The busiest link's time."""
-        return nbytes * float((self.total / link_rates(topology)).max())
-
-    def least_seconds(self, topology: Topology, nbytes: float) -> float:
-        """The same, of the links that a probe is sure to have filled."""
-        is_sure = [not (link.at_least or link.is_long) for link in topology.uplinks]
-        return nbytes * float((self.total / link_rates(topology) * is_sure).max())
+    def wire_seconds(self, topology: Topology, nbytes: float, sure: bool = False) -> float:
+        """The busiest link's time. With `sure`, only of the links that a probe is sure to have filled."""
+        counted = [not (sure and (link.at_least or link.is_long)) for link in topology.uplinks]
+        return nbytes * float((self.total / link_rates(topology) * counted).max())
 
     def seconds(self, plan: Plan, topology: Topology, nbytes: int, software: Software = OURS) -> float:
         """`topology` has the placement and latencies that this load was made for, with any rates."""
@@ -145,6 +142,13 @@ def wire_limit_seconds(topology: Topology, nbytes: int, collective: str = "all_r
     if collective not in (*SHARDED, "all_reduce"):
         latency = host_latencies(topology)[topology.host_of_rank[0]].max()
     return float(nbytes * max(limits) + latency)
+
+
+@lru_cache(1)
+def _between_ranks(topology: Topology) -> tuple[NDArray, NDArray]:
+    """For each two ranks: their latency, and whether they are on different hosts."""
+    host_of = np.array(topology.host_of_rank)
+    return host_latencies(topology).take(host_of, 0).take(host_of, 1), host_of[:, None] != host_of
 
 
 def _levels(topology: Topology) -> list[tuple[NDArray, NDArray]]:

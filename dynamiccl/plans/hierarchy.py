@@ -61,7 +61,8 @@ def _trees(collective: str, topology: Topology, root: int, node_shares: NDArray,
         tops = np.flatnonzero(units[0])
         shares = units[0][tops]
 
-    slices, ranks, heads = np.arange(len(tops))[:, None], np.arange(topology.size), [tops[:, None]]
+    slices, ranks = np.arange(len(tops))[:, None], np.arange(topology.size)
+    heads: list[Ints] = [tops[:, None]]
     for nodes, weights in zip(levels, units[1:], strict=True):
         group_of = np.unique(nodes, return_inverse=True)[1]
         chosen = _heads(group_of, weights, tops, shares)

@@ -17,6 +17,7 @@ SHARDED = frozenset({"all_gather", "reduce_scatter"})
 """Slice i is rank i's shard: there is one for each rank, all of one size."""
 ROOTED = frozenset({"broadcast", "reduce"})
 """Every tree has the caller's root at its top."""
+_SLICES_AT_ONCE = 16  # so that a large group's stay in cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +43,14 @@ class Trees:
 
     def to_top(self, edge_values: NDArray) -> NDArray:
         """For each slice and rank, the sum of the values on the edges from that rank to the top."""
-        slices, size = self.parents.shape
-        above = (self.parents + np.arange(0, slices * size, size)[:, None]).ravel()
-        sums = np.where(self.is_edge, edge_values, 0).ravel()
-        while (step := sums.take(above)).any():  # each pass doubles the distance covered
-            sums += step
-            above = above.take(above)
-        return sums.reshape(slices, size)
+        (slices, size), sums = self.parents.shape, np.where(self.is_edge, edge_values, 0)
+        for first in range(0, slices, _SLICES_AT_ONCE):
+            parents, block = (each[first : first + _SLICES_AT_ONCE] for each in (self.parents, sums))
+            above = parents + np.arange(0, parents.size, size)[:, None]
+            while (step := block.take(above)).any():  # each pass doubles the distance covered
+                block += step
+                above = above.take(above)
+        return sums
 
     @cached_property
     def is_edge(self) -> NDArray[np.bool_]:

@@ -84,10 +84,10 @@ class Planner:
             return max(seconds, self.wire_seconds(arm, collective, nbytes) / PACING_GAIN)
         return seconds
 
-    def wire_seconds(self, arm: str, collective: str, nbytes: int) -> float:
-        """What the arm's busiest link alone takes."""
+    def wire_seconds(self, arm: str, collective: str, nbytes: int, sure: bool = False) -> float:
+        """What the arm's busiest link alone takes. See `Load.wire_seconds`."""
         parts = self._parts(arm, collective, self.topology)
-        return sum(load.wire_seconds(self.topology, nbytes) for _, load in parts)
+        return sum(load.wire_seconds(self.topology, nbytes, sure) for _, load in parts)
 
     def arms(self, collective: str, nbytes: int) -> dict[str, float]:
         """Stock and every distinct plan for this message, with the predicted seconds of each."""
@@ -113,13 +113,10 @@ class Planner:
         plans = {
             family: self._digest(family, collective) for family in set(map(family_of, predicted)) - {STOCK}
         }
-        candidates, topology = {}, self.topology
+        candidates = {}
         for arm, seconds in predicted.items():
-            family, wire = family_of(arm), self.wire_seconds(arm, collective, nbytes)
-            least = sum(
-                load.least_seconds(topology, nbytes) for _, load in self._parts(arm, collective, topology)
-            )
-            candidates[arm] = Candidate(seconds, family, plans.get(family), wire, least)
+            wire, least = (self.wire_seconds(arm, collective, nbytes, sure) for sure in (False, True))
+            candidates[arm] = Candidate(seconds, family := family_of(arm), plans.get(family), wire, least)
         return candidates
 
     @cached_property

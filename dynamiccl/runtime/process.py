@@ -17,6 +17,7 @@ import torch.distributed as dist
 from dynamiccl.control.rendezvous import Directory, Members
 from dynamiccl.debug import log_error, logger
 from dynamiccl.imports import own_imports
+from dynamiccl.network.stored import adapter
 from dynamiccl.options import Options
 from dynamiccl.runtime import operators, torch_api
 from dynamiccl.runtime.gloo.engine import GlooEngine
@@ -27,7 +28,7 @@ from dynamiccl.runtime.signals import Shielded
 from dynamiccl.runtime.store import lazy_directory, open_directory
 from dynamiccl.transport import sockets
 from dynamiccl.transport.threads import THREAD_NAME
-from dynamiccl.tuning import profile
+from dynamiccl.tuning.profile import Profile
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -245,7 +246,7 @@ def _import_for(options: Options, registry: "CollectorRegistry | None") -> None:
         if registry or options.metrics_port or options.metrics_textfile:
             import_module("dynamiccl.observe.export")
         if options.profile:
-            profile.adapter()
+            adapter(Profile)
 
 
 def _threads() -> set[threading.Thread]:

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dynamiccl.control.coordinator import Coordinator
 from dynamiccl.control.messages import RankReport
@@ -15,7 +16,7 @@ from dynamiccl.runtime.job import Job
 from dynamiccl.tuning.events import Probed, Started, Suspended
 from dynamiccl.tuning.intervals import Batch, Decision
 from dynamiccl.tuning.profile import GroupProfile
-from dynamiccl.tuning.reports import Report, waits
+from dynamiccl.tuning.reports import Report
 from dynamiccl.tuning.tuner import Tuner
 
 
@@ -132,3 +133,10 @@ class Rounds:
             if any(each.stopped for each in statuses)
             else None,
         )
+
+
+def waits(arrivals: NDArray) -> tuple[float, ...]:
+    """Given arrivals[rank, call], how long each rank kept the others waiting by being last."""
+    ordered = np.sort(arrivals, axis=0)
+    late_by = ordered[-1] - ordered[max(-2, -len(ordered))]
+    return tuple(np.bincount(arrivals.argmax(axis=0), late_by, len(arrivals)).tolist())

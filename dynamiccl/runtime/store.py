@@ -29,7 +29,7 @@ def lazy_directory(store: dist.Store) -> Directory:
 def _clone(store: dist.Store, may_have_left: bool) -> dist.Store:
     if may_have_left and isinstance(root := _root(store), dist.TCPStore):  # a client would retry for minutes
         socket.create_connection((root.host, root.port), CONNECT_SECONDS).close()
-    return store.clone()  # type: ignore[attr-defined]
+    return store.clone()
 
 
 def _root(store: dist.Store) -> dist.Store:

@@ -8,18 +8,17 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import cache, wraps
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import _create_work_from_future
 from torch._C._dynamo import eval_frame
 from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import _world
 
 from dynamiccl.debug import ignored
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Boxed = Any
 """A ProcessGroup, Work or ReduceOp as the dispatcher passes it."""
 
@@ -51,7 +50,7 @@ _begin_event = torch.autograd._record_function_with_args_enter
 _end_event_with = torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """Keeps Dynamo out of a function that C++ calls, and out of all that it calls.
 
     `torch.compiler.disable` would do so too, but takes a second to import and adds to every call.
@@ -267,7 +266,7 @@ def _address(work: dist.Work) -> int | None:
 def box_work(call: Any) -> Boxed:
     """A Work whose `wait(seconds)`, `get_future`, `is_completed`, `is_success` and `result` are `call`'s."""
     _forward_work_methods()
-    holder = _Holder(0, 1)  # type: ignore[call-arg]
+    holder = _Holder(0, 1)
     holder.work = _Work(call)
     held = dist.ProcessGroup.barrier(holder, dist.BarrierOptions())
     _own_works[_address(held)] = holder.work

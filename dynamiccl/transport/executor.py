@@ -20,7 +20,7 @@ from dynamiccl.transport.threads import Function, Pool
 
 POLL_SECONDS = 0.25
 
-Steps = Generator[dict[Link, int] | None, None, None]
+Steps = Generator[dict[Link, int] | None]
 """Whenever it can get no further, it yields the links that it waits for, each with its poll events.
 None lets the other tasks run without waiting for anything."""
 

@@ -168,7 +168,7 @@ class SocketLink(Link):
         tcp.choose_congestion_control(connection)
         tcp.keep_alive(connection)
         self._expects_no_loss = not tcp.is_long(connection)
-        if tcp.is_long(connection):
+        if not self._expects_no_loss:
             tcp.open_receive_window(connection)
         self._settings: tuple[bool, float | None] = False, None
         self._unsent: list[memoryview] = []

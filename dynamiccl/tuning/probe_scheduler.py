@@ -17,22 +17,17 @@ class ProbeScheduler:
         """As of the last probe."""
         self._patience = self._false_alarms = 1
         self._doubted = False
-        self._slowdown = self._excess = 1.0
+        self.against_map = 1.0, 1.0
+        """Of the job's heaviest calls: their time over the model's, and their rate over the map's."""
 
     @property
     def round_trip_seconds(self) -> float:
         """The map's longest."""
         return 2 * self.topology.longest_latency if self.topology else 0.0
 
-    def check(self, slowdown: float, excess: float) -> None:
-        """Given the job's heaviest calls: their time over the model's, and their rate over the map's."""
-        self._slowdown, self._excess = slowdown, excess
-
     def corrected_map(self) -> Topology | None:
         mapped = None if self._pinned else self.topology
-        if corrected := mapped and revision.corrected(mapped, self._excess):
-            self._excess = 1.0
-        return corrected
+        return mapped and revision.corrected(mapped, excess=self.against_map[1])
 
     def due(
         self, now: float, busy_seconds: float, changes: list[Changed], round_trip_seconds: float = 0.0
@@ -51,7 +46,7 @@ class ProbeScheduler:
             waited = busy_seconds - self._busy_seconds > TUNING.changed_probe_gap * self._false_alarms * cost
             worth = waited or budget.seconds + TUNING.overdraft_seconds > cost
             return "throughput has changed" if worth else None
-        contradicted = max(self._slowdown, self._excess) > TUNING.map_doubt_ratio
+        contradicted = max(self.against_map) > TUNING.map_doubt_ratio
         if contradicted and budget.seconds > self._false_alarms * cost:
             self._doubted = True
             return "the job's traffic contradicts the map"
@@ -61,6 +56,7 @@ class ProbeScheduler:
     def record(self, now: float, busy_seconds: float, topology: Topology, cost_seconds: float) -> bool:
         """Returns whether to plan anew."""
         self._time, self._busy_seconds, doubted, self._doubted = now, busy_seconds, self._doubted, False
+        self.against_map = 1.0, 1.0
         if cost_seconds:
             self._cost_seconds = cost_seconds
             # The first leaves no debt, since only looks can make use of it.

@@ -5,13 +5,12 @@ import os
 import shutil
 import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
 from dynamiccl.errors import InputError
-from dynamiccl.network.stored import upgrade_topology
+from dynamiccl.network.stored import adapter, upgrade_topology
 from dynamiccl.network.topology import Topology
 from dynamiccl.plans.plan import COLLECTIVES
 
@@ -88,7 +87,7 @@ def load_profile(path: str | Path) -> Profile:
         if data["version"] == 1 and isinstance(data.get("groups"), list):
             for group in data["groups"]:
                 upgrade_topology(group)
-        return adapter().validate_python(data | {"version": VERSION})
+        return adapter(Profile).validate_python(data | {"version": VERSION})
     except ValueError as error:
         first: Any = error.errors()[0] if hasattr(error, "errors") else {"loc": ["topology"], "msg": error}
         raise InputError(f"{path}: damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
@@ -101,17 +100,9 @@ def save_profile(profile: Profile, path: str | Path) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as folder:
         draft = Path(folder, target.name)
         with draft.open("wb") as file:
-            file.write(adapter().dump_json(profile, indent=1))
+            file.write(adapter(Profile).dump_json(profile, indent=1))
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)
-
-
-@cache
-def adapter() -> Any:
-    # Imported late: a job with no profile should not wait for pydantic.
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(Profile)

@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from math import inf
 from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from dynamiccl.constants import TUNING
 from dynamiccl.tuning.intervals import Counted, Sample
@@ -28,13 +26,6 @@ class Report(NamedTuple):
     """Why an operator wants stock for now."""
 
 
-def waits(arrivals: NDArray) -> tuple[float, ...]:
-    """Given arrivals[rank, call], how long each rank kept the others waiting by being last."""
-    ordered = np.sort(arrivals, axis=0)
-    late_by = ordered[-1] - ordered[max(-2, -len(ordered))]
-    return tuple(np.bincount(arrivals.argmax(axis=0), late_by, len(arrivals)).tolist())
-
-
 def durations(calls: list[Sample], expected: Callable[[Sample], float]) -> Iterator[tuple[Sample, float]]:
     """Each timed call's seconds. Calls that overlap split their busy time by their expected seconds."""
     for burst, busy_seconds in _bursts(calls):
@@ -50,13 +41,12 @@ def durations(calls: list[Sample], expected: Callable[[Sample], float]) -> Itera
 def _bursts(calls: list[Sample]) -> Iterator[tuple[list[Sample], float]]:
     timed = [(call.start, call.finish, call) for call in calls if call.start is not None and call.finish]
     burst: list[Sample] = []
-    opened = closed = 0.0
+    opened = closed = -inf
     for start, finish, call in sorted(timed, key=lambda entry: entry[0]):
-        if burst and start >= closed:
-            yield burst, closed - opened
-            burst = []
-        if not burst:
-            opened = closed = start
+        if start >= closed:
+            if burst:
+                yield burst, closed - opened
+            burst, opened = [], start
         burst.append(call)
         closed = max(closed, finish, start + 1e-7)
     if burst:

@@ -40,7 +40,7 @@ class Tuner:
         self._accounts = Accounts(group, self.learners, budget, sink)
         self.source: CandidateSource | None = None
         self._steps, self._guard = StepDetector(), StepGuard()
-        self._report: Report | None = None
+        self._report = Report(0.0, [], [])
         self._overhang = Span(0, 0)
         self._usual: dict[Key, str] = {}
         self._unsettled_time, self._confirming = 0.0, False
@@ -52,7 +52,7 @@ class Tuner:
         for key in entries.keys() - self.learners.keys():
             self.learners[key] = Learner(entries[key].nbytes, self._options, self._seed)
         if sum(self._offer(key, entries.get(key)) for key in self.learners):
-            self._unsettled_time = self._report.time if self._report else 0.0
+            self._unsettled_time = self._report.time
             self._guard = StepGuard() if self._guard.vetoed else self._guard  # new arms get a new chance
 
     def learned(self) -> list[Learned]:
@@ -61,8 +61,8 @@ class Tuner:
 
     def learn(self, report: Report) -> None:
         last, self._report = self._report, report
-        seconds = report.time - last.time if last else 0.0
-        if report.halted and not (last and last.halted):
+        seconds = report.time - last.time if last.calls else 0.0
+        if report.halted and not last.halted:
             self._sink(Suspended(report.time, self._group, report.halted))
         calls = [call[:2] for call in report.calls]
         for collective, nbytes in dict.fromkeys(calls):
@@ -88,11 +88,9 @@ class Tuner:
 
     def probe_due(self) -> str | None:
         """The reason to probe the network now, if there is one."""
-        assert self._report is not None
-        now, accounts = self._report.time, self._accounts
-        weights = self._steps.nbytes_per_step
+        now, accounts, weights = self._report.time, self._accounts, self._steps.nbytes_per_step
         if (heaviest := max(weights, key=weights.__getitem__))[1] >= TUNING.least_telling_nbytes:
-            self.probes.check(*self.learners[heaviest].against_map())
+            self.probes.against_map = self.learners[heaviest].against_map()
         if self._report.halted:
             return None
         return self.probes.due(now, accounts.busy_seconds, accounts.changes, self._report.round_trip_seconds)
@@ -108,7 +106,6 @@ class Tuner:
 
         Otherwise there are at least `least_untimed_ratio` times as many untimed calls as timed ones.
         """
-        assert self._report is not None
         on_best, on_stock = self._busy_seconds(False), self._busy_seconds(True)
         if self._guard.vetoed and on_best >= on_stock:
             self._guard = StepGuard()  # nothing is left to veto, and the policy must be free to explore
@@ -131,11 +128,12 @@ class Tuner:
         guard.in_trial = (
             interval_seconds == longest and not pause and self._trial_pays(all_steps, on_best, on_stock)
         )
-        best = {key: self._best(key, guard.vetoed != guard.in_trial)[0] for key in self.learners}
+        choices = {key: self._best(key, guard.vetoed != guard.in_trial) for key in self.learners}
+        best = {key: arm for key, (arm, _) in choices.items()}
         arms, promised_seconds = dict(best), 0.0
         # The heaviest first, since they share the budget.
         for key, nbytes in sorted(steps.nbytes_per_step.items(), key=lambda item: -item[1]):
-            learner, reason = self.learners[key], self._best(key, guard.vetoed != guard.in_trial)[1]
+            learner, reason = self.learners[key], choices[key][1]
             if not (reason or guard.in_trial or pause):
                 nbytes = max(learner.nbytes, timed_steps * nbytes)
                 arms[key], reason = learner.select(
@@ -151,7 +149,6 @@ class Tuner:
 
     def _aligned(self, decision: Decision) -> Decision:
         """Keeps the calls that are in flight together on one side of the end of the timed calls."""
-        assert self._report is not None
         if decision.mixes_stock and self._report.depth > 1:
             decision = decision._replace(untimed=Span(0, 0))
         # A lengthened interval's own timed calls are still out of step.
@@ -170,7 +167,6 @@ class Tuner:
 
     def _best(self, key: Key, on_stock: bool) -> tuple[str, str | None]:
         """The arm to run when not exploring and, unless it is the policy's, why."""
-        assert self._report is not None
         if self.observing or not self.source:
             return STOCK, "only observing" if self.observing else "no other arm is known yet"
         if self._report.halted:

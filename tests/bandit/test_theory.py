@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from benchmarks.ten_armed import play, ten_armed
 from dynamiccl.bandit import (
     Controller,
     EpsilonGreedy,
@@ -18,7 +19,6 @@ from dynamiccl.bandit import (
     Ucb,
     make_policy,
 )
-from dynamiccl.bandit.gaussian import play, ten_armed
 from dynamiccl.errors import InputError
 
 

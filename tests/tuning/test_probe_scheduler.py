@@ -98,18 +98,20 @@ def test_a_long_link_puts_off_the_first_probe():
 @pytest.mark.parametrize("against_map", [(2.0, 0.4), (0.5, 2.0)])
 def test_a_map_that_the_jobs_traffic_contradicts_is_checked_and_less_often_once_confirmed(against_map):
     scheduler, _ = mapped(budget_seconds=3 * COST)
-    scheduler.check(1.2, 0.8)
+    scheduler.against_map = 1.2, 0.8
     assert not scheduler.due(1, 0, [])
-    scheduler.check(*against_map)
+    scheduler.against_map = against_map
     assert scheduler.due(1, 0, []) == "the job's traffic contradicts the map"
     scheduler.record(2, 0, RACKS, COST)
+    scheduler.against_map = against_map
     assert not scheduler.due(3, 0, [])
 
 
 def test_traffic_that_beats_the_map_raises_its_long_links_and_no_others():
     near, far = mapped()[0], mapped(racked(cross_latency=0.03))[0]
     for scheduler in near, far:
-        scheduler.check(0.7, 1.3)
+        scheduler.against_map = 0.7, 1.3
     assert near.corrected_map() is None
     assert [link.rate for link in far.corrected_map().uplinks] == pytest.approx([5e8] * 4 + [3.9e7] * 2)
+    assert far.record(2, 0, far.corrected_map(), 0.0)
     assert far.corrected_map() is None

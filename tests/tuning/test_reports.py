@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from dynamiccl.runtime.rounds import waits
 from dynamiccl.tuning.intervals import Sample
-from dynamiccl.tuning.reports import durations, waits
+from dynamiccl.tuning.reports import durations
 from dynamiccl.tuning.step_detector import StepDetector
 
 MIB = 1 << 20
