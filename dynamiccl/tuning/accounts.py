@@ -30,7 +30,7 @@ class Accounts:
 
     def record(self, report: Report, usual: Mapping[Key, str], best: Callable[[Key], str]) -> None:
         """`usual` are the arms that would have run but for exploring. `best` gives their successors."""
-        totals: dict[tuple[Key, str], Counter[int]] = defaultdict(Counter)
+        totals: dict[tuple[Key, str], dict[int, int]] = defaultdict(dict)
         for (collective, nbytes, arm), count in Counter(report.calls).items():
             totals[(collective, size_class(nbytes)), arm][nbytes] = count
         timings: dict[tuple[Key, str], Timings] = defaultdict(list)
@@ -51,7 +51,7 @@ class Accounts:
                 self._sink(Switched(now, self._group, *key, old, new))
             stale = STOCK in learner.times and abs(self._moved.get(key, 0.0)) > log(TUNING.stale_ratio)
             event = Measured(
-                *(now, self._group, *key, arm, sizes.total(), nbytes),
+                *(now, self._group, *key, arm, sum(sizes.values()), nbytes),
                 durations=tuple(seconds for _, seconds in timed),
                 exploring=exploring,
                 exploration_seconds=max(0.0, lost),

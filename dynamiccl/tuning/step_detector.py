@@ -1,7 +1,7 @@
 """Finds the job's step in its sequence of calls, and cuts intervals into whole steps."""
 
-from collections import Counter, deque
-from itertools import pairwise
+from collections import deque
+from itertools import count, pairwise
 
 from dynamiccl.constants import TUNING
 from dynamiccl.tuning.intervals import Key, Sample, Span, size_class
@@ -9,7 +9,9 @@ from dynamiccl.tuning.intervals import Key, Sample, Span, size_class
 
 class StepDetector:
     def __init__(self) -> None:
-        self._history: deque[tuple[str, int]] = deque(maxlen=TUNING.history_calls)
+        self._letters: dict[tuple[str, int], str] = {}
+        self._history = ""
+        """The latest calls, each as its letter."""
         self._depths = deque([1], TUNING.recent_rounds)
         self.step_calls = 1.0
         self.step_nbytes = self._slack_nbytes = 0
@@ -18,28 +20,29 @@ class StepDetector:
 
     def record(self, calls: list[tuple[str, int]], seconds: float, depth: int = 1) -> None:
         """`calls` are the collective and bytes of those made, in order, in the last `seconds`."""
-        self._history.extend(calls)
+        latest = calls[-TUNING.history_calls :]
+        unused = (letter for letter in map(chr, count()) if letter not in self._history)
+        letters = dict(zip(set(latest) - self._letters.keys(), unused, strict=False)) | self._letters
+        self._history = (self._history + "".join(map(letters.__getitem__, latest)))[-TUNING.history_calls :]
+        self._letters = {call: letter for call, letter in sorted(letters.items()) if letter in self._history}
         self._depths.append(depth)
-        counts = Counter(self._history)
-        least = max(nbytes for _, nbytes in counts) // TUNING.minor_call_ratio
-        letters = {call: chr(number) for number, call in enumerate(counts) if call[1] >= least}
-        major = list(
-            self._history if len(letters) == len(counts) else filter(letters.__contains__, self._history)
-        )
-        period = _period("".join(map(letters.__getitem__, major)))
+        sizes = {letter: nbytes for (_, nbytes), letter in self._letters.items()}
+        least = max(sizes.values()) // TUNING.minor_call_ratio
+        major = self._history.translate({ord(letter): None for letter in sizes if sizes[letter] < least})
+        period = _period(major)
         # Calls that are in flight together are one step, even if all are alike.
         repeats = (
             min(max(self._depths), TUNING.most_timed_calls) * len(major) // (period * len(self._history))
         )
-        step = [nbytes for _, nbytes in major[-period:]] * max(1, repeats)
+        step = [sizes[letter] for letter in major[-period:]] * max(1, repeats)
         steps = len(major) / len(step)
         self.step_nbytes, self._slack_nbytes = sum(step), min(step) // 2
         self.step_calls = len(self._history) / steps
         self.recent_step_seconds.append(seconds / len(calls) * self.step_calls)
         self.nbytes_per_step = {}
-        for (collective, nbytes), count in counts.items():
-            key = collective, size_class(nbytes)
-            self.nbytes_per_step[key] = self.nbytes_per_step.get(key, 0) + nbytes * count / steps
+        for (collective, nbytes), letter in self._letters.items():
+            key, times = (collective, size_class(nbytes)), self._history.count(letter)
+            self.nbytes_per_step[key] = self.nbytes_per_step.get(key, 0) + nbytes * times / steps
 
     def split(
         self, interval_seconds: float, busy_seconds: float, round_trip_seconds: float = 0.0
@@ -59,9 +62,9 @@ class StepDetector:
     def overhang(self, timed: list[Sample]) -> Span:
         """The first of these calls, if they ended a step, and so shared the links with untimed ones."""
         first = timed[: round(self.step_calls)] if max(self._depths) > 1 else []
-        for count, (earlier, later) in enumerate(pairwise(call.arrival for call in first), 1):
+        for ended, (earlier, later) in enumerate(pairwise(call.arrival for call in first), 1):
             if earlier and later and later - earlier > self.recent_step_seconds[-1] / 2 > 0:
-                return Span(count, sum(call.nbytes for call in first[:count]))
+                return Span(ended, sum(call.nbytes for call in first[:ended]))
         return Span(0, 0)
 
     def span(self, steps: int) -> Span:
