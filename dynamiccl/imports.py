@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
 
@@ -42,8 +42,29 @@ def own_imports() -> Iterator[None]:
     before = set(sys.modules)
     sys.path[:] = ours
     try:
-        yield
+        with _imported_at_once(is_contested):
+            yield
     finally:
         sys.path[:] = usual + [entry for entry in sys.path if entry not in ours]
         remove({name for name in set(sys.modules) - before if is_contested(name)})
         sys.modules.update(hidden)
+
+
+@contextmanager
+def _imported_at_once(is_contested: Callable[[str], bool]) -> Iterator[None]:
+    """A lazy import would be resolved later, on the script's path."""
+    if sys.version_info < (3, 15):
+        yield
+        return
+
+    def may_wait(importer: str | None, name: str, _: object) -> bool:
+        # The standard library's may be there to break a cycle.
+        is_standard = str(importer).partition(".")[0] in sys.stdlib_module_names
+        return is_standard and not is_contested(name.partition(".")[0])
+
+    usual = sys.get_lazy_imports_filter()
+    sys.set_lazy_imports_filter(may_wait)
+    try:
+        yield
+    finally:
+        sys.set_lazy_imports_filter(usual)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from dynamiccl.control.messages import Fallback
 from dynamiccl.control.rendezvous import Directory, Members
 from dynamiccl.debug import log_error, logger
 from dynamiccl.imports import own_imports
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 # Where stock would not wait for calls, its threads still get on with them for a moment.
 GRACE_SECONDS = 0.5
+HOOK = "a hook that must see a group's every call"
 
 Engines = dict[str, Shielded | None]
 """A group's engine, or None, for each type of device that it has been used with."""
@@ -49,6 +51,7 @@ class Process:
         """Of each Gloo backend, and of the group that it was given to."""
         self._retired: weakref.WeakKeyDictionary[dist.ProcessGroup, Engines] = weakref.WeakKeyDictionary()
         """Those that were destroyed, with their engines if calls were still under way."""
+        self._hooked: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         self._engines: set[Group] = set()
         self._interfaces: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[str, ...]] = (
             weakref.WeakKeyDictionary()
@@ -63,6 +66,7 @@ class Process:
         operators.install(self._engine_of)
         torch_api.after_new_gloo(self._stores.__setitem__)
         torch_api.after_new_backend(self._note_backend)
+        torch_api.after_new_hook(self._note_hook)
         torch_api.after_new_world(self._note_world)
         torch_api.before_shutdown(self._close_group)
         if dist.is_initialized():
@@ -86,6 +90,12 @@ class Process:
         if backend is not None and backend in self._stores:
             self._stores[group] = self._stores[backend]
         nccl.note_backend(self.options, backend)
+
+    def _note_hook(self, group: dist.ProcessGroup) -> None:
+        self._hooked.add(group)
+        engines = self._groups.get(group, {}).values()
+        if self.job and any(each and isinstance(each.engine, GlooEngine) for each in engines):
+            self.job.fallback = self.job.fallback or Fallback(HOOK, announced=False)
 
     def _note_world(self, world: dist.ProcessGroup | None, is_new: bool = True) -> None:
         if self._directory:
@@ -139,6 +149,10 @@ class Process:
         transport = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP")
         if torch_api.is_checked(backend):
             obstacle = "TORCH_DISTRIBUTED_DEBUG=DETAIL must see every call"
+        elif torch_api.is_reconfigurable(backend):
+            obstacle = "a group's ranks can be reconfigured"
+        elif is_gloo and group in self._hooked:
+            obstacle = f"of {HOOK}"
         elif is_gloo and transport != "TCP":
             obstacle = f"our plans use plain TCP and Gloo uses {transport}"
         elif is_gloo or nccl.serves(backend):

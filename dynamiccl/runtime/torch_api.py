@@ -130,6 +130,23 @@ def after_new_gloo(hook: Callable[[Any, dist.Store], None]) -> None:
     dist.ProcessGroupGloo.__init__ = method  # type: ignore[method-assign, assignment]
 
 
+def after_new_hook(hook: Callable[[dist.ProcessGroup], None]) -> None:
+    """For the script's own hooks on a group's calls. torch runs those in the operators that a plan skips."""
+
+    def patch(name: str) -> None:
+        original = getattr(dist.ProcessGroup, name)
+
+        @wraps(original)
+        def method(group: dist.ProcessGroup, *args: Any, **keywords: Any) -> None:
+            original(group, *args, **keywords)
+            hook(group)
+
+        setattr(dist.ProcessGroup, name, method)
+
+    for name in {"register_pre_hook", "register_post_hook"}.intersection(dir(dist.ProcessGroup)):
+        patch(name)
+
+
 def after_new_world(hook: Callable[[dist.ProcessGroup | None], None]) -> None:
     """The hook gets the default group from `init_process_group`, and None from `destroy_process_group`."""
     original = distributed_c10d._update_default_pg
@@ -158,6 +175,11 @@ def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
 def is_checked(backend: Any) -> bool:
     """Whether torch compares every call between ranks, as under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     return hasattr(backend, "wrapped_pg") or dist.get_debug_level() == dist.DebugLevel.DETAIL
+
+
+def is_reconfigurable(backend: Any) -> bool:
+    """Whether `ProcessGroup.reconfigure` may give it other ranks."""
+    return getattr(getattr(backend, "options", None), "enable_reconfigure", False)
 
 
 def timeout_seconds(backend: Any) -> float:
@@ -280,12 +302,13 @@ def _forward_work_methods() -> None:
     def patch(name: str) -> None:
         original = getattr(dist.Work, name)
 
-        @wraps(original)
         def method(work: dist.Work) -> Any:
             own = _own_works.get(_address(work)) if type(work) is dist.Work else None
             return getattr(own.call, name)() if own else original(work)
 
-        setattr(dist.Work, name, method)
+        # pybind11 takes it for an override, and would call it again unless it runs under the method's name.
+        method.__code__ = method.__code__.replace(co_name=name)
+        setattr(dist.Work, name, wraps(original)(method))
 
     for name in _WORK_METHODS:
         patch(name)

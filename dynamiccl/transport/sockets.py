@@ -21,6 +21,8 @@ CONNECT_SECONDS = 5.0
 # The kernel sends a lost SYN again only after a second. Another attempt is made after this long.
 RETRY_SECONDS = 0.25
 MOST_PENDING = 256
+# The kernel lowers this to its own limit. `socket.SOMAXCONN` is only 128 in some builds of Python.
+BACKLOG = 65535
 CLOSED = "closed the connection"
 MISMATCH = "made a different collective call: its kind, size or type does not match"
 CONTROL, LINK, TEST = b"c", b"l", b"t"
@@ -63,7 +65,7 @@ def listen(interface: str) -> socket.socket:
             candidates, failure = [], error
         for family, *_, address in candidates:
             try:
-                return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+                return socket.create_server(address, family=family, backlog=BACKLOG)
             except OSError as error:
                 log_error(error)
                 failure = error
@@ -75,7 +77,7 @@ def _listen_locally() -> socket.socket:
     with ExitStack() as on_error:
         listener = on_error.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(f"\0dynamiccl-{random_name()}")
-        listener.listen(socket.SOMAXCONN)
+        listener.listen(BACKLOG)
         on_error.pop_all()
     return listener
 

@@ -8,6 +8,7 @@ from dynamiccl.network.topology import Topology
 # With no card to coalesce interrupts, a receiver wakes for every frame that a slow link lets through.
 # Frames of three times the usual size cost a third of the CPU, and `Shaper` keeps the payload rate the same.
 MTU = 4500
+TAP_QUEUE_PACKETS = 2**15 - 1  # the most that recent kernels allow
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52
 # A link that was idle lets a burst through at once, so this bounds how early any message arrives. Without
@@ -83,7 +84,7 @@ def switch_links(topology: Topology, cables: list[Cable], host_pids: list[int]) 
         if cable.is_delayed:
             bridges.append(joint := f"{cable.upper}j")
             bridge_of |= {cable.upper: joint, cable.taps[0]: joint}
-            lines += [f"link set dev {tap} mtu {MTU} txqueuelen 100000" for tap in cable.taps]
+            lines += [f"link set dev {tap} mtu {MTU} txqueuelen {TAP_QUEUE_PACKETS}" for tap in cable.taps]
         bridge_of[upper_port(cable)] = f"switch{topology.uplinks[cable.node].parent}"
     lines += [f"link add name {bridge} up type bridge mcast_snooping 0" for bridge in bridges]
     return lines + [f"link set dev {device} master {bridge} up" for device, bridge in bridge_of.items()]

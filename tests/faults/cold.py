@@ -36,6 +36,7 @@ from tests.faults.ranks import (
     step,
     tcp_store,
     until_planned,
+    until_stock,
 )
 
 
@@ -436,6 +437,35 @@ def other_nccl_backend():
 
 
 # The user's own bugs
+
+
+def hooked(late, ranks):
+    begin()
+    if late:
+        until_planned()
+    seen = []
+    if rank() in ranks:
+        dist.group.WORLD.register_post_hook(7, lambda _: seen.append(True))
+    if late:
+        until_stock()
+    earlier = len(seen)
+    steps(100)
+    assert len(seen) - earlier == 100 * (rank() in ranks)
+
+
+def reconfigured():
+    """Three ranks, and then two of them."""
+    dynamiccl.enable(summary="off")
+    own, store = rank(), tcp_store()
+    dist.init_process_group("gloo", store=store, rank=own, world_size=3, enable_reconfigure=True)
+    for size in 3, 2:
+        store.set(f"{size}/{own}", dist._get_reconfigure_handle())
+        handles = [store.get(f"{size}/{peer}").decode() for peer in range(3)]
+        if own < size:
+            dist._reconfigure(size, handles[:size]).wait()
+            for _ in range(100):
+                dist.all_reduce(ones := torch.ones(1000))
+                assert ones.eq(size).all()
 
 
 def detail():

@@ -312,7 +312,7 @@ def forks_then_dies():
 
     join(arm="ring")
     until_planned()
-    batches = iter(torch.utils.data.DataLoader(Endless(), num_workers=1))
+    batches = iter(torch.utils.data.DataLoader(Endless(), num_workers=1, multiprocessing_context="fork"))
     next(batches)
     assert step()
     if rank() == 1:

@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from torch.distributed import ProcessGroup
 
 from tests.jobs.launch import DYNAMICCL, METRICS, output_of, plans_measured, torchrun
 
@@ -148,3 +149,18 @@ def test_files_beside_the_script_that_are_named_like_libraries(tmp_path, first):
     (work := tmp_path / "work").mkdir()
     output = output_of([*DYNAMICCL, "run", METRICS, "--profile=p.json", *torchrun(), "../job.py"], work)
     assert plans_measured(work) and (work / "p.json").exists() and "dynamiccl: " not in output
+
+
+@pytest.mark.skipif(not hasattr(ProcessGroup, "register_post_hook"), reason="needs a later torch")
+@pytest.mark.parametrize("ranks", [[0, 1], [1]])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_hook_on_a_group_sees_its_calls(start, late, ranks):
+    job = start("cold.hooked", size=2, late=late, ranks=ranks).succeeds()
+    assert not any(job.heard(0, "planned"))
+    assert any("a hook" in warning for warning in job.warnings()) or (ranks, late) == ([1], False)
+
+
+@pytest.mark.skipif(not hasattr(ProcessGroup, "reconfigure"), reason="needs a later torch")
+def test_a_group_goes_on_with_fewer_ranks(start):
+    (warning,) = start("cold.reconfigured").succeeds().warnings()
+    assert "can be reconfigured" in warning

@@ -258,7 +258,8 @@ def mixed(nccl, rank, start):
     gpu._open_groups.depth = 1
     dist.all_reduce(torch.ones(NUMEL))
     gpu._open_groups.depth = 0
-    dist.broadcast(torch.ones(NUMEL).to(torch.float8_e4m3fn), 0)
+    # `dist.broadcast` would pass it on as bytes.
+    dist.group.WORLD.broadcast(torch.ones(NUMEL).to(torch.float8_e4m3fn), 0).wait()
     return pinned
 
 
