@@ -56,9 +56,9 @@ class Testbed:
                 )
                 for n in range(self.hosts)
             ]
-            for cable in self._cables:
-                if cable.is_delayed:
-                    stack.enter_context(self._delay_line(cable))
+            for number, cable in enumerate(cable for cable in self._cables if cable.is_delayed):
+                stack.enter_context(self._delay_line(cable, number))
+            self._switches.configure(["sh"], [wiring.NO_BRIDGE_FILTERS])
             pids = [host.pid for host in self._hosts]
             self._switches.configure(
                 ["ip", "-batch", "-"], wiring.switch_links(self.topology, self._cables, pids)
@@ -199,9 +199,9 @@ class Testbed:
         self._switches.configure(["ip", "-batch", "-"], [f"link set dev {port} {setting}" for port in ports])
 
     @contextlib.contextmanager
-    def _delay_line(self, cable: wiring.Cable) -> Iterator[None]:
+    def _delay_line(self, cable: wiring.Cable, number: int) -> Iterator[None]:
         argv = [sys.executable, "-IS", str(Path(__file__).with_name("delay.py")), *cable.taps]
-        argv = self._switches.command([*argv, *map(str, cable.impairment[:2])])
+        argv = self._switches.command([*argv, *map(str, cable.impairment[:2]), str(number)])
         with subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
             try:
                 assert process.stdout

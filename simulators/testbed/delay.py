@@ -1,6 +1,6 @@
 """A link that delays frames and loses some, between two TAP devices that it makes. It needs no netem.
 
-The arguments are the devices' names, the seconds, and the share of frames to lose.
+The arguments are the devices' names, the seconds, the share of frames to lose, and a number that picks a core.
 """
 
 import fcntl
@@ -46,9 +46,12 @@ def carry(ends: list[int], seconds: float, loss: float) -> None:
 
 
 if __name__ == "__main__":
-    *names, seconds, loss = sys.argv[1:]
+    *names, seconds, loss, number = sys.argv[1:]
     taps = [open_tap(name, whole_batches=not float(loss)) for name in names]
     with suppress(PermissionError):  # a real link does not wait for a core
         os.nice(-20)
+    # Or the scheduler would run it on the core of the sender that woke it, with another core idle.
+    cores = sorted(os.sched_getaffinity(0), reverse=True)
+    os.sched_setaffinity(0, [cores[int(number) % len(cores)]])
     print("ready", flush=True)
     carry(taps, float(seconds), float(loss))

@@ -8,6 +8,8 @@ from dynamiccl.network.topology import Topology
 # With no card to coalesce interrupts, a receiver wakes for every frame that a slow link lets through.
 # Frames of three times the usual size cost a third of the CPU, and `Shaper` keeps the payload rate the same.
 MTU = 4500
+# Where the kernel has them, they take much of a bridge's time. The setting is the namespace's own.
+NO_BRIDGE_FILTERS = "echo 0 | tee /proc/sys/net/bridge/bridge-nf-call-* || true"
 TAP_QUEUE_PACKETS = 2**15 - 1  # the most that recent kernels allow
 ETHERNET_HEADER_BYTES = 14
 TCP_IP_HEADER_BYTES = 52
