@@ -171,7 +171,7 @@ class SocketLink(Link):
         if not self._expects_no_loss:
             tcp.open_receive_window(connection)
         self._settings: tuple[bool, float | None] = False, None
-        self._unsent: list[memoryview] = []
+        self._unsent: list[memoryview | bytes] = []
         self._sender: Stream | None = None
         self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(b"")
         self._header_nbytes = self._body_nbytes = 0
@@ -199,10 +199,11 @@ class SocketLink(Link):
 
     def send(self, stream: Stream, chunk: memoryview, key: Hashable = None) -> bool:
         if self._sender is not stream:
-            if not self._takes_turn(stream, free=not self._sender and self.flush()):
+            is_idle = not (self._unsent or self._waiting)
+            if not (is_idle or self._takes_turn(stream, free=not self._sender and self.flush())):
                 return False
             self._sender = stream
-            self._unsent = [memoryview(_HEADER.pack(stream.channel, stream.tag, len(chunk))), chunk]
+            self._unsent = [_HEADER.pack(stream.channel, stream.tag, len(chunk)), chunk]
         return self._write()
 
     def queue(self, stream: Stream) -> None:
@@ -210,7 +211,7 @@ class SocketLink(Link):
             super().queue(stream)
 
     def abort(self, channel: int, lost_rank: int) -> None:
-        self._unsent.append(memoryview(_HEADER.pack(channel, ABORT + lost_rank, 0)))
+        self._unsent.append(_HEADER.pack(channel, ABORT + lost_rank, 0))
 
     def flush(self) -> bool:
         return bool(self._sender) or not self._unsent or self._write()

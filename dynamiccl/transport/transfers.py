@@ -21,17 +21,15 @@ Combine = Callable[[Transfer, memoryview], None]
 class _End:
     """One connection's part in one direction of the traffic with a peer."""
 
-    __slots__ = "link", "queue", "stream", "transfer"
+    __slots__ = "link", "own", "queue", "stream", "transfer"
 
     def __init__(self, link: Link, stream: Stream, transfer: Transfer, queue: list[Transfer]) -> None:
         self.link, self.stream = link, stream
         self.transfer: Transfer | None = transfer
         self.queue = queue
         """The transfers that no connection has taken, with the next one last."""
-
-    @property
-    def upcoming(self) -> Transfer | None:
-        return self.transfer or (self.queue[-1] if self.queue else None)
+        self.own = queue if type(self) is _End else []
+        """The same, if no other connection can take them."""
 
     def take(self) -> Transfer | None:
         self.transfer = self.queue.pop()
@@ -104,13 +102,13 @@ class Transfers:
             end.link.wake()
         while before := self._left:
             for end in sending:
-                transfer = end.upcoming
-                if transfer and end.link.can_send and turns[transfer.chunk] >= transfer.turn:
+                transfer = end.transfer or (end.queue[-1] if end.queue else None)
+                if transfer and turns[transfer.chunk] >= transfer.turn and end.link.can_send:
                     if not end.transfer:
                         end.take()
                     data = (target if transfer.turn else source)[transfer.start : transfer.stop]
                     if end.link.send(end.stream, data, transfer):
-                        end.transfer = None
+                        end.transfer = end.own.pop() if end.own else None
                         self._left, self.unsent = self._left - 1, self.unsent - 1
             for end in receiving:
                 link = end.link
@@ -132,12 +130,17 @@ class Transfers:
                     combine(transfer, received)
                 link.release()
                 turns[chunk] += 1
-                end.transfer = None
+                end.transfer = end.own.pop() if end.own else None
                 self._left -= 1
             if self._left < before:
                 self.moved = perf_counter()
                 continue
-            sends = [end for end in sending if (it := end.upcoming) and turns[it.chunk] >= it.turn]
+            sends = [
+                end
+                for end in sending
+                if (it := end.transfer or (end.queue[-1] if end.queue else None))
+                and turns[it.chunk] >= it.turn
+            ]
             reads = [
                 end.link
                 for end in receiving
@@ -151,7 +154,7 @@ class Transfers:
                     end.link.look_for_abort(self._stream.channel)
             else:
                 for end in sends:
-                    if end.transfer or type(end) is _End:  # or another connection may take the chunk
+                    if end.transfer:  # or another connection may take the chunk
                         end.link.queue(end.stream)
                 masks = _masks([end.link for end in sends], reads)
                 self.awaited = masks or self.awaited
