@@ -1,4 +1,4 @@
-"""How right a probe is on seeded networks of the testbed: `python -m benchmarks.probes [FIRST LAST]`"""
+"""How right a probe is on seeded networks of the testbed: `python -m benchmarks.probes [FIRST LAST [SLOWER]]`"""
 
 import sys
 import tempfile
@@ -26,10 +26,10 @@ def bottleneck_error(truth, found):
 
 
 if __name__ == "__main__":
-    first, last = map(int, sys.argv[1:] or (1000, 1049))
+    first, last, *slower = map(int, sys.argv[1:] or (1000, 1049))
     results = []
     for seed in range(first, last + 1):
-        shape, network = draw(seed)
+        shape, network = draw(seed, *slower)
         truth, found, seconds = probe(network)
         results.append(
             (seed, shape, truth.hosts, cuts(found) == cuts(truth), bottleneck_error(truth, found), seconds)

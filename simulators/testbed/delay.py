@@ -1,6 +1,6 @@
 """A link that delays frames and loses some, between two TAP devices that it makes. It needs no netem.
 
-The arguments are the devices' names, the seconds, the share of frames to lose, and a number that picks a core.
+The arguments are the devices' names, the seconds, the share of frames to lose, and the line's own number.
 """
 
 import fcntl
