@@ -1,4 +1,4 @@
-"""How right a probe is on seeded networks of the testbed: `python -m benchmarks.probes [FIRST LAST [SLOWER]]`"""
+"""How right a probe is on seeded networks: `python -m benchmarks.probes [FIRST LAST [SLOWER]]`"""
 
 import sys
 import tempfile
