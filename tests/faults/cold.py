@@ -398,7 +398,7 @@ def no_descriptors(victim):
 
 
 def calls_at_exit(cold):
-    """Python 3.12 starts no thread in an exit handler."""
+    """Some Pythons start no thread in an exit handler."""
 
     def at_exit():
         refuse_threads()

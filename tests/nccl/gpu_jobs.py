@@ -133,12 +133,12 @@ def speeds():
     """Seconds for each all-reduce, by its bytes, from the first call on."""
     seconds = {}
     for nbytes, count in (4 << 10, 20_000), (1 << 20, 5000), (32 << 20, 300):
-        values = torch.zeros(nbytes // 4, device="cuda")
+        values = torch.randn(nbytes // 4, device="cuda")
         dist.barrier()
         torch.cuda.synchronize()
         began = time.perf_counter()
         for _ in range(count):
-            dist.all_reduce(values)
+            dist.all_reduce(values, dist.ReduceOp.AVG)
         torch.cuda.synchronize()
         seconds[nbytes] = (time.perf_counter() - began) / count
     return seconds
