@@ -32,7 +32,8 @@ def commonest(choices):
 def test_by_default_it_only_counts_and_says_so_once(tmp_path):
     ranks = launch(tmp_path, jobs.untouched)
     assert [rank.printed.count("--mode tune") for rank in ranks] == [1, 0, 0]
-    assert [rank.value for rank in ranks] == [[0, ["_register_backend", "abort", "shutdown"]]] * 3
+    patched = ["_register_backend", "abort", "register_post_hook", "register_pre_hook", "shutdown"]
+    assert [rank.value for rank in ranks] == [[0, patched]] * 3
     assert (counted(ranks[0]), durations(ranks[0])) == (80, [])
 
 
