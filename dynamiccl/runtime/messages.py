@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dynamiccl.plans import COLLECTIVES
-from dynamiccl.runtime.torch_api import Boxed
+from dynamiccl.runtime.torch_api import Boxed, reduction_of
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INTEGERS = frozenset({torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64})
@@ -37,7 +37,8 @@ class Message:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     nbytes: int
-    boxed_op: Boxed = None
+    reduce_op: Any = None
+    """A ReduceOp, boxed or not."""
     root: int = 0
     result: Any = None
     """What the call's future holds, if not the outputs."""
@@ -46,7 +47,7 @@ class Message:
 
     @property
     def itemsize(self) -> int:
-        return 1 if self.boxed_op is None else self.inputs[0].itemsize
+        return 1 if self.reduce_op is None else self.inputs[0].itemsize
 
     @property
     def signature(self) -> int:
@@ -55,9 +56,9 @@ class Message:
 
     def understood(self) -> bool:
         """Whether Gloo has this reduction for this type. Asking torch for it is slow, so this is put off."""
-        if self.boxed_op is None:
+        if self.reduce_op is None:
             return True
-        self.op, dtypes = _OPS.get(self.boxed_op.op(), (None, ()))
+        self.op, dtypes = _OPS.get(reduction_of(self.reduce_op), (None, ()))
         return self.inputs[0].dtype in dtypes
 
 

@@ -18,6 +18,9 @@ class UnknownTorchError(Exception):
 
 
 class Operator:
+    finished_work: Callable[[Any], Any] = staticmethod(torch_api.finished_work)
+    """What a synchronous call returns, given its result."""
+
     def __init__(self, name: str, arguments: list[str]) -> None:
         self.name = name
         self.group_index = arguments.index("process_group")
@@ -62,7 +65,10 @@ class Engine(Protocol):
         """Runs or starts the call, and returns its Work."""
 
 
-def install(engine_of: Callable[[dist.ProcessGroup, tuple], Engine | None]) -> None:
+EngineOf = Callable[[dist.ProcessGroup, tuple], Engine | None]
+
+
+def install(engine_of: EngineOf) -> None:
     """Every collective passes through us, tuned or not, because a group's calls must stay in order."""
     schemas = torch_api.operators()
     for name, (_, expected) in READERS.items():

@@ -20,7 +20,7 @@ from dynamiccl.debug import log_error, logger
 from dynamiccl.imports import own_imports
 from dynamiccl.network.stored import adapter
 from dynamiccl.options import Options
-from dynamiccl.runtime import operators, torch_api
+from dynamiccl.runtime import methods, operators, torch_api
 from dynamiccl.runtime.gloo.engine import GlooEngine
 from dynamiccl.runtime.group import Group
 from dynamiccl.runtime.job import Job
@@ -64,6 +64,7 @@ class Process:
         self._stopped = False
         torch_api.check_addresses()
         operators.install(self._engine_of)
+        methods.install(self._engine_of)
         torch_api.after_new_gloo(self._stores.__setitem__)
         torch_api.after_new_backend(self._note_backend)
         torch_api.after_new_hook(self._note_hook)
@@ -151,7 +152,7 @@ class Process:
             obstacle = "TORCH_DISTRIBUTED_DEBUG=DETAIL must see every call"
         elif torch_api.is_reconfigurable(backend):
             obstacle = "a group's ranks can be reconfigured"
-        elif is_gloo and group in self._hooked:
+        elif is_gloo and (group in self._hooked or torch_api.checks_for_nan()):
             obstacle = f"of {HOOK}"
         elif is_gloo and transport != "TCP":
             obstacle = f"our plans use plain TCP and Gloo uses {transport}"

@@ -10,12 +10,21 @@ import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial, wraps
 from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from typing import Any
 
 _NUMBERS = [int(number) for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGHUP, SIGALRM)]
-_sigaction = ctypes.PyDLL(None).sigaction
-_actions = {number: ctypes.create_string_buffer(256) for number in _NUMBERS}  # more than a struct sigaction
+
+
+class _Handler(partial):
+    """What Python calls for a signal. It can be redirected with no system call, and adds no stack frame."""
+
+    def redirect(self, function: Callable) -> None:
+        self.__setstate__((function, (), None, None))  # type: ignore[attr-defined]
+
+
+_installed: dict[int, _Handler] = {}
 
 
 class Shielded:
@@ -27,32 +36,52 @@ class Shielded:
     def call(self, operator: Any, keys: Any, args: tuple) -> Any:
         if threading.get_ident() != threading.main_thread().ident:
             return self.engine.call(operator, keys, args)
-        # The public function takes ten times as long.
-        handlers = {number: each for number in _NUMBERS if callable(each := _signal.getsignal(number))}
+        _wrap_handlers()
+        handlers = {number: (each, each.func) for number, each in _installed.items()}
         arrived: dict[int, Any] | None = {}
 
         def note(number: int, frame: Any) -> None:
             if arrived is None:  # a handler raised before this one was put back
-                handlers[number](number, frame)
+                handlers[number][1](number, frame)
             else:
                 arrived[number] = frame
 
         try:
-            for number in handlers:
-                _set_handler(number, note)
+            for each, _ in handlers.values():
+                each.redirect(note)
             return self.engine.call(operator, keys, args)
         finally:
             due, arrived = arrived, None
-            for number, handler in handlers.items():
-                _set_handler(number, handler)
+            for each, function in handlers.values():
+                each.redirect(function)
             if due:
                 with ExitStack() as calls:  # so that all run, even if one raises
                     for number, frame in reversed(due.items()):
-                        calls.callback(handlers[number], number, frame)
+                        calls.callback(handlers[number][1], number, frame)
 
 
-def _set_handler(number: int, handler: Callable) -> None:
-    """Changes only Python's side. A C library, or `faulthandler`, may have put its own handler in front."""
-    _sigaction(number, None, _actions[number])
-    _signal.signal(number, handler)
-    _sigaction(number, _actions[number], None)
+@cache
+def _wrap_handlers() -> None:
+    """Those that the script has set, and those that it will. The `signal` module still shows it its own."""
+    get, put = _signal.getsignal, _signal.signal
+
+    def unwrapped(handler: Any) -> Any:
+        return handler.func if type(handler) is _Handler else handler
+
+    @wraps(put)
+    def signal(number: int, handler: Any, /) -> Any:
+        if not (number in _NUMBERS and callable(handler)):
+            earlier, _ = put(number, handler), _installed.pop(number, None)
+            return unwrapped(earlier)
+        (wrapped := _Handler(print)).redirect(handler)  # `partial` would take a partial apart
+        earlier, _installed[number] = put(number, wrapped), wrapped
+        return unwrapped(earlier)
+
+    _signal.signal, _signal.getsignal = signal, wraps(get)(lambda number: unwrapped(get(number)))
+    # Only Python's side may change. A C library, or `faulthandler`, may have put its own handler in front.
+    sigaction, action = ctypes.PyDLL(None).sigaction, ctypes.create_string_buffer(256)
+    for number in _NUMBERS:
+        if callable(handler := get(number)):
+            sigaction(number, None, action)
+            signal(number, handler)
+            sigaction(number, action, None)

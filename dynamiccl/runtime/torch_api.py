@@ -6,14 +6,16 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, wraps
+from functools import cache, reduce, wraps
 from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input as _registers_works
 from torch._C._distributed_c10d import _create_work_from_future
 from torch._C._dynamo import eval_frame
+from torch.autograd import profiler
 from torch.distributed import distributed_c10d
 from torch.distributed.distributed_c10d import _world
 
@@ -23,6 +25,13 @@ Boxed = Any
 """A ProcessGroup, Work or ReduceOp as the dispatcher passes it."""
 
 _KEY = torch.DispatchKey.BackendSelect
+CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
+_UNUSUAL_KEYS = ~reduce(
+    torch.DispatchKeySet.add,
+    attrgetter("AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")(torch.DispatchKey),
+    CPU_KEYS,
+).raw_repr()
+_keys_of, _thread_keys = torch._C._dispatch_keys, torch._C._dispatch_tls_local_include_set
 _WORK_METHODS = ("is_completed", "is_success", "result")
 _UNUSED_TAG = 2**31 - 2**16
 """Nothing is ever sent with it."""
@@ -89,6 +98,65 @@ def intercept(kernels: dict[str, Callable[..., Any]]) -> None:
     _libraries.append(library)
 
 
+def list_depths(name: str) -> list[int]:
+    """How many lists deep each of the operator's arguments is."""
+    return [str(each.type).count("List") for each in getattr(torch.ops.c10d, name).default._schema.arguments]
+
+
+def is_watched(values: Sequence[Any], depths: Sequence[int]) -> bool:
+    """Whether the dispatcher would do more with a call on these tensors than give it to the CPU's backend.
+
+    A dispatch mode, a transform, a trace and every unusual tensor each have a key of their own.
+    """
+    for index, depth in enumerate(depths):
+        tensors = [values[index]]
+        for _ in range(depth):
+            if len(tensors) != 1 or type(tensors := tensors[0]) is not list or not tensors:
+                return True
+        for tensor in tensors:
+            if (
+                type(tensor) is not torch.Tensor
+                or _keys_of(tensor).raw_repr() & _UNUSUAL_KEYS
+                or tensor.requires_grad
+            ):
+                return True
+    return bool(
+        _thread_keys().raw_repr() & _UNUSUAL_KEYS
+        or profiler._is_profiler_enabled
+        or is_profiling()
+        or _registers_works()
+    )
+
+
+def reduction_of(op: Any) -> int:
+    kind = op.op
+    return int(kind) if type(op) is dist.ReduceOp else kind()
+
+
+def replace_method(name: str, method: Callable[..., Any]) -> None:
+    """Of ProcessGroup alone. In a subclass, pybind11 would take it for an override, and call it back."""
+    original, method = vars(dist.ProcessGroup)[name], never_compiled(method)
+
+    class Method:
+        @never_compiled
+        def __get__(self, group: Any, owner: type | None = None) -> Any:
+            return (method if type(group) is dist.ProcessGroup else original).__get__(group, owner)
+
+    setattr(dist.ProcessGroup, name, Method())
+
+
+def _after(owner: Any, name: str, hook: Callable[..., None]) -> None:
+    """The hook gets the function's arguments, once that has returned."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def function(*args: Any, **keywords: Any) -> None:
+        original(*args, **keywords)
+        hook(*args, **keywords)
+
+    setattr(owner, name, function)
+
+
 def before_shutdown(hook: Callable[[dist.ProcessGroup, bool], None]) -> None:
     """`destroy_process_group` shuts each group down. The hook's flag says that it is an abort instead."""
 
@@ -108,55 +176,32 @@ def before_shutdown(hook: Callable[[dist.ProcessGroup, bool], None]) -> None:
 
 def after_new_backend(hook: Callable[[dist.ProcessGroup, Any], None]) -> None:
     """The hook runs when a group has been given a backend, and before NCCL would connect it."""
-    original = dist.ProcessGroup._register_backend
-
-    @wraps(original)
-    def method(group: dist.ProcessGroup, device: Any, backend_type: Any, backend: Any = None) -> None:
-        original(group, device, backend_type, backend)
-        hook(group, backend)
-
-    dist.ProcessGroup._register_backend = method  # type: ignore[method-assign, assignment]
+    _after(
+        dist.ProcessGroup,
+        "_register_backend",
+        lambda group, device, backend_type, backend=None: hook(group, backend),
+    )
 
 
 def after_new_gloo(hook: Callable[[Any, dist.Store], None]) -> None:
     """The hook gets each ProcessGroupGloo, and the store through which its ranks met."""
-    original = dist.ProcessGroupGloo.__init__
-
-    @wraps(original)
-    def method(backend: Any, *args: Any, **keywords: Any) -> None:
-        original(backend, *args, **keywords)
-        hook(backend, args[0] if args else keywords["store"])
-
-    dist.ProcessGroupGloo.__init__ = method  # type: ignore[method-assign, assignment]
+    _after(dist.ProcessGroupGloo, "__init__", lambda backend, store, *_, **__: hook(backend, store))
 
 
 def after_new_hook(hook: Callable[[dist.ProcessGroup], None]) -> None:
     """For the script's own hooks on a group's calls. torch runs those in the operators that a plan skips."""
-
-    def patch(name: str) -> None:
-        original = getattr(dist.ProcessGroup, name)
-
-        @wraps(original)
-        def method(group: dist.ProcessGroup, *args: Any, **keywords: Any) -> None:
-            original(group, *args, **keywords)
-            hook(group)
-
-        setattr(dist.ProcessGroup, name, method)
-
     for name in {"register_pre_hook", "register_post_hook"}.intersection(dir(dist.ProcessGroup)):
-        patch(name)
+        _after(dist.ProcessGroup, name, lambda group, /, *_, **__: hook(group))
 
 
 def after_new_world(hook: Callable[[dist.ProcessGroup | None], None]) -> None:
     """The hook gets the default group from `init_process_group`, and None from `destroy_process_group`."""
-    original = distributed_c10d._update_default_pg
+    _after(distributed_c10d, "_update_default_pg", lambda pg: hook(pg))
 
-    @wraps(original)
-    def function(pg: dist.ProcessGroup | None) -> None:
-        original(pg)
-        hook(pg)
 
-    distributed_c10d._update_default_pg = function
+def checks_for_nan() -> bool:
+    """Whether torch gives each group a hook of its own, which looks at every input."""
+    return hasattr(distributed_c10d, "NanCheckHook") and os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
 
 
 def global_ranks(group: dist.ProcessGroup) -> tuple[int, ...] | None:
@@ -238,10 +283,35 @@ class Completion:
                 self._future.set_result([])
 
 
-def finished_work(result: Sequence[Any] = ()) -> Boxed:
+def _finished_future(result: Sequence[Any]) -> Any:
     future: Any = torch._C.Future([])
     future.set_result(list(result))
-    return _create_work_from_future(future).boxed()
+    return future
+
+
+def finished_work(result: Sequence[Any] = ()) -> Boxed:
+    return _create_work_from_future(_finished_future(result)).boxed()
+
+
+class FinishedWork(dist.Work):
+    """The same for a caller in Python, who seldom does more than wait for it."""
+
+    def __init__(self, result: Sequence[Any]) -> None:
+        dist.Work.__init__(self)
+        self._result = result
+
+    @never_compiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> Any:
+        return list(self._result)
+
+    def get_future(self) -> torch.futures.Future:
+        return _finished_future(self._result)
 
 
 def trace_until(future: torch.futures.Future, name: str, inputs: Sequence[torch.Tensor]) -> None:

@@ -6,19 +6,16 @@ does the work: a caller that would only wait anyway, or else one of the pool's.
 
 import select
 import threading
-from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from itertools import islice
-
-import numpy as np
 
 from dynamiccl.debug import log_error
 from dynamiccl.transport.links import SLOTS, Link, Traffic
 from dynamiccl.transport.loop import Alarm
 from dynamiccl.transport.threads import Function, Pool
 
-POLL_SECONDS = 0.25
+POLL_MILLISECONDS = 250
+POLL_SECONDS = POLL_MILLISECONDS / 1000
 
 Steps = Generator[dict[Link, int] | None]
 """Whenever it can get no further, it yields the links that it waits for, each with its poll events.
@@ -43,15 +40,16 @@ class Executor:
     def __init__(self, pool: Pool) -> None:
         self.traffic = Traffic()
         self._pool, self._alarm = pool, Alarm()
+        self._alarm_descriptor = self._alarm.reader.fileno()
         self._lock = threading.RLock()
         self._idle = threading.Condition(self._lock)
-        self._queues: dict[int, deque[Task]] = {}
+        self._queues: dict[int, list[Task]] = {}
         self._driven = self._closing = False
 
     def submit(self, task: Task, can_drive: bool = False) -> bool:
         """Returns whether the caller must now `drive`, which it never must without `can_drive`."""
         with self._lock:
-            (queue := self._queues.setdefault(task.channel, deque())).append(task)
+            (queue := self._queues.setdefault(task.channel, [])).append(task)
             driven, self._driven = self._driven, True
             if driven and (len(queue) == 1 or task.backlog):
                 self._alarm.ring()
@@ -68,10 +66,10 @@ class Executor:
         """Until the caller's own task has ended or, for a thread of the pool, until none is left."""
         while True:
             ended = self._advance(own)
-            afterwards = [function for task, error in ended.items() if (function := task.end(error))]
+            afterwards = [function for task in ended if (function := task.end(task.error))]
             with self._lock:
                 for task in ended:
-                    self._queues[task.channel].popleft()
+                    del self._queues[task.channel][0]
                     if not self._queues[task.channel]:
                         del self._queues[task.channel]
                 if not (more := bool(self._queues)):
@@ -97,50 +95,51 @@ class Executor:
             self._idle.wait_for(lambda: not self._driven, 4 * POLL_SECONDS)
         self._alarm.close()
 
-    def _advance(self, own: Task | None) -> dict[Task, BaseException | None]:
-        """Returns as soon as some tasks have ended, with the error of each."""
-        with np.errstate(all="ignore"):  # inf and NaN are results, as they are under stock
-            while True:
-                with self._lock:
-                    queues = [list(islice(queue, SLOTS)) for queue in self._queues.values()]
-                activity, ready = self.traffic.activity, False
-                masks: dict[Link, int] = {}
-                tasks: list[Task] = []
-                ended: dict[Task, BaseException | None] = {}
-                for queue in queues:
-                    backlog = 0.0
-                    for task in queue:
-                        if not task.finished:
-                            tasks.append(task)
-                            ready |= _step(task, masks)
-                        if task.finished and task is queue[0]:
-                            ended[task] = task.error
-                        elif not task.finished:
-                            backlog += task.backlog() if task.backlog else 1
-                        if backlog >= 1 or task in ended:
+    def _advance(self, own: Task | None) -> list[Task]:
+        """Returns as soon as some tasks have ended."""
+        while True:
+            with self._lock:
+                queues = [queue[:SLOTS] for queue in self._queues.values()]
+            activity, ready = self.traffic.activity, False
+            masks: dict[Link, int] = {}
+            tasks: list[Task] = []
+            ended: list[Task] = []
+            for queue in queues:
+                backlog = 0.0
+                for task in queue:
+                    if not task.finished:
+                        tasks.append(task)
+                        ready |= _step(task, masks)
+                    if not task.finished:
+                        backlog += task.backlog() if task.backlog else 1
+                        if backlog >= 1:
                             break
-                if ended:
-                    return ended
-                try:
-                    # One task's reading may have brought what another waits for.
-                    if not ready and (len(tasks) == 1 or activity == self.traffic.activity):
-                        self._poll(masks, alone=len(tasks) == 1)
-                except BaseException as error:  # such as a signal handler's
-                    for task in [own] if own else tasks:
-                        task.cancelled = error
+                    elif task is queue[0]:
+                        ended.append(task)
+                        break
+            if ended:
+                return ended
+            try:
+                # One task's reading may have brought what another waits for.
+                if not ready and (len(tasks) == 1 or activity == self.traffic.activity):
+                    self._poll(masks, len(tasks) == 1)
+            except BaseException as error:  # such as a signal handler's
+                for task in [own] if own else tasks:
+                    task.cancelled = error
 
     def _poll(self, masks: dict[Link, int], alone: bool) -> None:
         poller = select.poll()
-        poller.register(alarm := self._alarm.reader.fileno(), select.POLLIN)
+        poller.register(self._alarm_descriptor, select.POLLIN)
+        links = {}
         for link, mask in masks.items():
             link.before_poll(alone)
             poller.register(link.descriptor, mask)
-        events = dict(poller.poll(1000 * POLL_SECONDS))
-        if alarm in events:
-            self._alarm.clear()
-        for link in masks:
-            if link.descriptor in events:
-                link.wake(events[link.descriptor])
+            links[link.descriptor] = link
+        for descriptor, events in poller.poll(POLL_MILLISECONDS):
+            if descriptor in links:
+                links[descriptor].wake(events)
+            else:
+                self._alarm.clear()
 
 
 def _step(task: Task, masks: dict[Link, int]) -> bool:

@@ -4,12 +4,14 @@ No link ever blocks. All groups share it, so each chunk names its group's channe
 tag, so that ranks whose calls differ get an error and not each other's bytes. Only the executor uses links.
 """
 
+import math
 import select
 import socket
 import struct
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dynamiccl.debug import ignored, log_error
 from dynamiccl.transport import tcp
@@ -25,6 +27,8 @@ SLOTS = 8
 SLOT_SHIFT = 56
 # What a connection commits to beyond its current chunk, where a peer has several to choose from.
 UNSENT_NBYTES = 128 << 10
+# A lost packet can cost 0.2 s, so no more than one is paid for between two checks.
+LOSS_CHECK_SECONDS = 0.1
 _HEADER = struct.Struct("!QQI")
 
 
@@ -48,6 +52,13 @@ class Stream:
 
 
 _NOBODY = Stream(0, 0, 1)
+
+
+class Settings(NamedTuple):
+    """What a plan asks of a connection that it sends on."""
+
+    is_one_of_several: bool
+    pacing_rate: float | None
 
 
 def slot_channel(channel: int, slot: int) -> int:
@@ -167,10 +178,10 @@ class SocketLink(Link):
         super().__init__(connection, traffic)
         tcp.choose_congestion_control(connection)
         tcp.keep_alive(connection)
-        self._expects_no_loss = not tcp.is_long(connection)
-        if not self._expects_no_loss:
+        self._loss_check_time, self._settings = 0.0, Settings(False, None)
+        if tcp.is_long(connection):
             tcp.open_receive_window(connection)
-        self._settings: tuple[bool, float | None] = False, None
+            self._loss_check_time = math.inf  # it is set up for loss already
         self._unsent: list[memoryview | bytes] = []
         self._sender: Stream | None = None
         self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(b"")
@@ -182,14 +193,16 @@ class SocketLink(Link):
         """The call that last read a header of its own, and so the owner of `_body` if it is anyone's."""
         self._wanted_nbytes = self._low_water_nbytes = 1
 
-    def configure(self, is_one_of_several: bool, pacing_rate: float | None) -> None:
-        if self._expects_no_loss:
+    def configure(self, settings: Settings, now: float) -> None:
+        if now > self._loss_check_time:
             with ignored(OSError):
-                self._expects_no_loss = not tcp.adapt_to_loss(self.connection)
-        if (is_one_of_several, pacing_rate) != self._settings:
-            self._settings = is_one_of_several, pacing_rate
-            tcp.limit_unsent(self.connection, UNSENT_NBYTES * is_one_of_several)
-            tcp.pace(self.connection, pacing_rate)
+                self._loss_check_time = (
+                    math.inf if tcp.adapt_to_loss(self.connection) else now + LOSS_CHECK_SECONDS
+                )
+        if settings != self._settings:
+            self._settings = settings
+            tcp.limit_unsent(self.connection, UNSENT_NBYTES * settings.is_one_of_several)
+            tcp.pace(self.connection, settings.pacing_rate)
 
     def next_tag(self, stream: Stream) -> int | None:
         """Of the chunk that `receive` would give, if it has begun to come."""

@@ -25,6 +25,7 @@ class _End:
 
     def __init__(self, link: Link, stream: Stream, transfer: Transfer, queue: list[Transfer]) -> None:
         self.link, self.stream = link, stream
+        link.can_send = link.can_receive = True
         self.transfer: Transfer | None = transfer
         self.queue = queue
         """The transfers that no connection has taken, with the next one last."""
@@ -75,20 +76,18 @@ class _StripedReceiver(_End):
 
 class Transfers:
     def __init__(self, program: Program, links: Links, stream: Stream) -> None:
-        self._stream, self._turns = stream, [0] * program.chunks
-        self._sending = [
-            end for peer in program.sends for end in _ends(links[peer], stream, program.sends[peer], True)
-        ]
-        self._receiving = [
-            end
-            for peer in program.receipts
-            for end in _ends(links[peer], stream, program.receipts[peer], False)
-        ]
-        self._left, self.unsent = program.transfers, sum(map(len, program.sends.values()))
-        """Counts of chunks."""
+        self._program, self._stream = program, stream
+        self._sending = _ends(program.sends, links, stream, _StripedSender)
+        self._receiving = _ends(program.receipts, links, stream, _StripedReceiver)
         self.moved = perf_counter()
         """When a chunk last came or went."""
         self.awaited: Mapping[Link, int] = {}
+        self._sent = 0
+
+    @property
+    def unsent_share(self) -> float:
+        chunks = sum(map(len, self._program.sends.values()))
+        return chunks and 1 - self._sent / chunks
 
     def forget(self) -> None:
         """The call has failed."""
@@ -97,10 +96,9 @@ class Transfers:
 
     def steps(self, source: memoryview, target: memoryview, combine: Combine) -> Steps:
         """A chunk is read from `source` until something has been received into it, and then from `target`."""
-        sending, receiving, turns, looked = self._sending, self._receiving, self._turns, 0.0
-        for end in sending + receiving:
-            end.link.wake()
-        while before := self._left:
+        sending, receiving, turns, looked = self._sending, self._receiving, [0] * self._program.chunks, 0.0
+        left = self._program.transfers
+        while before := left:
             for end in sending:
                 transfer = end.transfer or (end.queue[-1] if end.queue else None)
                 if transfer and turns[transfer.chunk] >= transfer.turn and end.link.can_send:
@@ -109,7 +107,7 @@ class Transfers:
                     data = (target if transfer.turn else source)[transfer.start : transfer.stop]
                     if end.link.send(end.stream, data, transfer):
                         end.transfer = end.own.pop() if end.own else None
-                        self._left, self.unsent = self._left - 1, self.unsent - 1
+                        left, self._sent = left - 1, self._sent + 1
             for end in receiving:
                 link = end.link
                 if not (
@@ -131,8 +129,8 @@ class Transfers:
                 link.release()
                 turns[chunk] += 1
                 end.transfer = end.own.pop() if end.own else None
-                self._left -= 1
-            if self._left < before:
+                left -= 1
+            if left < before:
                 self.moved = perf_counter()
                 continue
             sends = [
@@ -161,17 +159,30 @@ class Transfers:
                 yield masks
 
 
-def _ends(links: Sequence[Link], stream: Stream, transfers: list[Transfer], sends: bool) -> list[_End]:
-    queue = transfers[::-1]
-    if len(links) == 1 or len(queue) == 1:
-        return [_End(links[0], stream, queue.pop(), queue)]
+def _ends(
+    by_peer: Mapping[int, list[Transfer]], links: Links, stream: Stream, striped: type[_End]
+) -> list[_End]:
+    ends = []
+    for peer, transfers in by_peer.items():
+        queue = transfers[::-1]
+        if len(links[peer]) == 1 or len(queue) == 1:
+            ends.append(_End(links[peer][0], stream, queue.pop(), queue))
+        else:
+            ends += _striped_ends(queue, links[peer], stream, striped)
+    return ends
+
+
+def _striped_ends(
+    queue: list[Transfer], links: Sequence[Link], stream: Stream, kind: type[_End]
+) -> list[_End]:
     ends: list = []
     for link in links[: len(queue)]:
-        own = Stream(stream.channel, (stream.tag + len(queue) - 1) % ABORT)
-        ends.append((_StripedSender if sends else _StripedReceiver)(link, own, queue.pop(), queue))
+        ends.append(
+            kind(link, Stream(stream.channel, (stream.tag + len(queue) - 1) % ABORT), queue.pop(), queue)
+        )
     expected, every = {(stream.tag + number) % ABORT: each for number, each in enumerate(queue)}, set(ends)
     for end in ends:
-        if sends:
+        if kind is _StripedSender:
             end.tag = stream.tag
         else:
             end.expected, end.open = expected, every

@@ -58,7 +58,7 @@ class GlooBackend(LinkServer):
             self._job.share_map(members, topology)
         if not self.setup or self.setup.chunk_nbytes != request.chunk_nbytes:
             self.setup = Plans(Planner(topology), members.rank, request.chunk_nbytes)
-        self.setup.links = links
+        self.setup.use(links)
         own, host_of = topology.host_of_rank[members.rank], topology.host_of_rank
         for peer, each in links.items():
             for link in each if host_of[peer] != own else ():

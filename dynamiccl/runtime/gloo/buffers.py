@@ -1,7 +1,9 @@
 """Tensors as flat bytes, and the arithmetic that combines chunks of them."""
 
 import ctypes
+import sys
 from collections.abc import Callable, Sequence
+from contextvars import Context
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ _from_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _WRITABLE = 0x200
+_MEMORY = _from_memory(1, sys.maxsize, _WRITABLE)
+"""Every address but the null one. A slice of it costs far less than a call through ctypes."""
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -21,7 +25,8 @@ def bytes_of(tensor: Tensor) -> memoryview:
     `Tensor.numpy` would forbid resizing its storage for good, and FSDP resizes. Writing here also leaves
     the version that autograd checks alone, as stock does.
     """
-    return _from_memory(tensor.data_ptr(), tensor.nbytes, _WRITABLE)
+    start = tensor.data_ptr() - 1
+    return _MEMORY[start : start + tensor.nbytes]
 
 
 def is_flat(tensors: Sequence[Tensor]) -> bool:
@@ -66,6 +71,11 @@ def _pieces(tensors: Sequence[Tensor], flat: memoryview) -> list[tuple[Tensor, m
             pieces.append((tensor, flat[start : start + nbytes]))
             start += nbytes
     return pieces
+
+
+QUIET = Context()
+"""Arithmetic runs in a copy of this, because inf and NaN are results, as they are under stock."""
+QUIET.run(np.seterr, all="ignore")
 
 
 class Arithmetic(NamedTuple):

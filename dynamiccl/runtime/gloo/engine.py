@@ -331,7 +331,7 @@ class GlooEngine(Group):
         if self.abandoned and not call.outcome.done:
             threading.Event().wait()
         call.outcome.wait()
-        return torch_api.finished_work(call.result() if call.message else ()) if work is None else work
+        return call.operator.finished_work(call.result() if call.message else ()) if work is None else work
 
     def _end_plan(self, call: Call, error: BaseException | None) -> Function | None:
         with self.lock:

@@ -1,9 +1,9 @@
 """Runs any plan for any message: lays its tensors out as bytes, and combines the chunks that come."""
 
 import select
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from time import perf_counter
 from typing import NamedTuple
 from zlib import crc32
@@ -13,10 +13,20 @@ import numpy as np
 from dynamiccl.debug import ignored
 from dynamiccl.plans import Planner
 from dynamiccl.plans.program import Program, Transfer, compile_program
-from dynamiccl.runtime.gloo.buffers import arithmetic, bytes_of, is_flat, pack, scratch, unpack
+from dynamiccl.runtime.gloo.buffers import QUIET, arithmetic, bytes_of, is_flat, pack, scratch, unpack
 from dynamiccl.runtime.messages import Message
 from dynamiccl.transport.executor import Steps
-from dynamiccl.transport.links import ABORT, SLOTS, Link, LinkError, SocketLink, Stream, blame, slot_channel
+from dynamiccl.transport.links import (
+    ABORT,
+    SLOTS,
+    Link,
+    LinkError,
+    Settings,
+    SocketLink,
+    Stream,
+    blame,
+    slot_channel,
+)
 from dynamiccl.transport.transfers import Links, Transfers
 
 CACHED_PROGRAMS = 128
@@ -32,14 +42,22 @@ class Compiled(NamedTuple):
     """Both by peer."""
 
 
+class Linked(NamedTuple):
+    """A compiled plan on the links that it uses."""
+
+    program: Program
+    code: int
+    links: Links
+    sending: list[tuple[SocketLink, Settings]]
+    receiving: list[Link]
+
+
 class Plans:
     """What a group needs to run the plans for one map of the network."""
 
     def __init__(self, planner: Planner, rank: int, chunk_nbytes: int) -> None:
         self.rank, self.size, self.chunk_nbytes = rank, planner.topology.size, chunk_nbytes
         self.in_flight_nbytes = planner.in_flight_nbytes
-        self.links: Links = {}
-        """Replaced as arms need more."""
 
         @lru_cache(CACHED_PROGRAMS)
         def compiled(arm: str, collective: str, root: int, nbytes: int, itemsize: int) -> Compiled:
@@ -54,7 +72,24 @@ class Plans:
             )
             return Compiled(program, crc32(arm.encode()), counts, planner.pacing_rates(plan, rank))
 
-        self.compiled = compiled
+        self._compiled = compiled
+        self.use({})
+
+    def use(self, links: Links) -> None:
+        """Call it again when arms need more links."""
+        self.links, compiled = links, self._compiled
+        self.linked = lru_cache(CACHED_PROGRAMS)(lambda *key: _link(compiled(*key), links))
+
+
+def _link(compiled: Compiled, links: Links) -> Linked:
+    program, chosen = compiled.program, {peer: links[peer][:n] for peer, n in compiled.connections.items()}
+    sending = []
+    for peer, sends in program.sends.items():
+        rate, used = compiled.pacing_rates.get(peer), chosen[peer][: len(sends)]
+        settings = Settings(len(used) > 1, rate and rate / len(used))
+        sending += [(link, settings) for link in used if isinstance(link, SocketLink)]
+    receiving = [link for peer, each in program.receipts.items() for link in chosen[peer][: len(each)]]
+    return Linked(program, compiled.code, chosen, sending, receiving)
 
 
 def announce_loss(channel: int, links: Iterable[Link], lost_rank: int) -> Steps:
@@ -80,8 +115,6 @@ class PlanRun:
         self._plans, self._arm, self._message = plans, arm, message
         self._stream = Stream(channel, digest)
         self._transfers: Transfers | None = None
-        self._share = 0.0
-        """Of the message, in each chunk that this rank sends."""
         self.started = 0.0
         self.cold = False
         """One of its links had yet to carry a message near this size, so its time says little of the arm."""
@@ -98,7 +131,7 @@ class PlanRun:
 
     def backlog(self) -> float:
         """See `Task.backlog`."""
-        left = self._transfers.unsent * self._share if self._transfers else 1.0
+        left = self._transfers.unsent_share if self._transfers else 1.0
         return left * self._message.nbytes / self._plans.in_flight_nbytes
 
     def steps(self, owns_inputs: bool) -> Steps:
@@ -107,10 +140,16 @@ class PlanRun:
         plans, message = self._plans, self._message
         collective, inputs, outputs = message.collective, message.inputs, message.outputs
         nbytes, rank = message.nbytes, plans.rank
-        compiled = plans.compiled(self._arm, collective, message.root, nbytes, message.itemsize)
-        links = self._prepare_links(compiled)
-        self.started = perf_counter()  # compiling is done once, and is not the arm's time
-        self._stream.tag = (self._stream.tag ^ compiled.code) % ABORT
+        program, code, links, sending, receiving = plans.linked(
+            self._arm, collective, message.root, nbytes, message.itemsize
+        )
+        self.started = now = perf_counter()  # compiling is done once, and is not the arm's time
+        for sender, settings in sending:
+            sender.configure(settings, now)
+        for link in receiving:
+            if nbytes > 2 * link.largest_message_nbytes:
+                link.largest_message_nbytes, self.cold = nbytes, True
+        self._stream.tag = (self._stream.tag ^ code) % ABORT
         math = arithmetic(inputs[0].dtype, message.op) if message.op else None
         shard = slice(nbytes // plans.size * rank, nbytes // plans.size * (rank + 1))
 
@@ -135,10 +174,10 @@ class PlanRun:
             if final and math.divide:
                 math.divide(out, plans.size, out=out)
 
-        transfers = self._transfers = Transfers(compiled.program, links, self._stream)
-        self._share = 1 / max(1, transfers.unsent)
+        quietly: Callable = QUIET.copy().run
+        transfers = self._transfers = Transfers(program, links, self._stream)
         try:
-            yield from transfers.steps(source, target, combine)
+            yield from transfers.steps(source, target, partial(quietly, combine))
         except BaseException as error:
             transfers.forget()
             if isinstance(error, LinkError):
@@ -146,17 +185,3 @@ class PlanRun:
             raise
         if not in_place:
             unpack(target[shard] if collective == "reduce_scatter" else target, outputs)
-
-    def _prepare_links(self, compiled: Compiled) -> Links:
-        nbytes, chosen = self._message.nbytes, {}
-        for peer, count in compiled.connections.items():
-            links = chosen[peer] = self._plans.links[peer][:count]
-            if sends := compiled.program.sends.get(peer):
-                rate, used = compiled.pacing_rates.get(peer), min(count, len(sends))
-                for link in links[:used]:
-                    if isinstance(link, SocketLink):
-                        link.configure(used > 1, rate and rate / used)
-            for link in links[: len(compiled.program.receipts.get(peer, ()))]:
-                if nbytes > 2 * link.largest_message_nbytes:
-                    link.largest_message_nbytes, self.cold = nbytes, True
-        return chosen
