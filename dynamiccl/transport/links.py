@@ -29,6 +29,8 @@ SLOT_SHIFT = 56
 UNSENT_NBYTES = 128 << 10
 # A lost packet can cost 0.2 s, so no more than one is paid for between two checks.
 LOSS_CHECK_SECONDS = 0.1
+# Copying this much costs less than a system call, so such a chunk is read with its header.
+READ_AHEAD_NBYTES = 32 << 10
 _HEADER = struct.Struct("!QQI")
 
 
@@ -185,6 +187,8 @@ class SocketLink(Link):
         self._unsent: list[memoryview | bytes] = []
         self._sender: Stream | None = None
         self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(b"")
+        self._unread = memoryview(b"")
+        """What was read with a header, and was not the whole of the chunk that was expected."""
         self._header_nbytes = self._body_nbytes = 0
         """How much of each has come."""
         self._body: memoryview | None = None
@@ -267,6 +271,12 @@ class SocketLink(Link):
         return True
 
     def _read(self, places: list[memoryview]) -> int:
+        if unread := self._unread:
+            for place in places:
+                part, self._unread = self._unread[: len(place)], self._unread[len(place) :]
+                place[: len(part)] = part
+            self._traffic.activity += 1
+            return len(unread) - len(self._unread)
         try:
             count = self.connection.recvmsg_into(places)[0]
         except BlockingIOError:
@@ -281,18 +291,39 @@ class SocketLink(Link):
 
     def _receive(self, stream: Stream, nbytes: int, place: memoryview | None) -> memoryview | None:
         # Until a tag is checked, wake for any byte: a peer that disagrees may send less.
-        if not self._reach(stream, nbytes if self._reader is stream else 1):
+        wanted_nbytes = nbytes if self._reader is stream else 1
+        if nbytes <= READ_AHEAD_NBYTES and self._body is None and not (self._header_nbytes or self._unread):
+            if not (count := self._read([self._header, chunk := self._scratch_of(nbytes)])):
+                self._block(stream, wanted_nbytes)
+                return None
+            if count == _HEADER.size + nbytes and _HEADER.unpack(self._header) == (
+                stream.channel,
+                stream.tag,
+                nbytes,
+            ):
+                self._reader = stream
+                if place is not None:
+                    place[:] = chunk
+                return chunk
+            self._header_nbytes = min(count, _HEADER.size)
+            self._unread = memoryview(bytes(chunk[: count - self._header_nbytes]))
+        if not self._reach(stream, wanted_nbytes):
             return None
         if self._body is None:
             self._check(stream, self._tag, self._nbytes, nbytes)
-            if place is None and len(self._scratch) < self._nbytes:
-                self._scratch = memoryview(bytearray(self._nbytes))
-            self._begin_body(stream, (self._scratch if place is None else place)[: self._nbytes])
+            self._begin_body(
+                stream, self._scratch_of(self._nbytes) if place is None else place[: self._nbytes]
+            )
         if (body := self._fill_body(stream)) is not None and self._reader is not stream:
             self._check(stream, self._tag, len(body), nbytes)  # it was begun for another call's sake
             if place is not None:
                 place[:] = body
         return body
+
+    def _scratch_of(self, nbytes: int) -> memoryview:
+        if len(self._scratch) < nbytes:
+            self._scratch = memoryview(bytearray(nbytes))
+        return self._scratch[:nbytes]
 
     def _reach(self, stream: Stream, expected_nbytes: int) -> bool:
         """Sets other channels' chunks aside. Returns whether the header of one of this channel's has come."""
