@@ -4,8 +4,9 @@ import json
 import sys
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from statistics import fmean
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -17,6 +18,7 @@ from benchmarks.harness import launch
 from dynamiccl.runtime import torch_api
 
 BATCH_CALLS, PAIRS = 100, 30
+STOCK_METHOD = vars(dist.ProcessGroup)["allreduce"]
 
 
 def python_seconds():
@@ -26,11 +28,14 @@ def python_seconds():
 
 
 def added_microseconds():
-    """Batches alternate between passing through the dispatcher key that we use and skipping it."""
+    """Batches alternate between passing through our method and our dispatcher key, and skipping both."""
     tensor, ours = torch.zeros(256), torch._C.DispatchKeySet(torch.DispatchKey.BackendSelect)
 
     def batch(skipping):
-        with torch._C._ExcludeDispatchKeyGuard(ours) if skipping else nullcontext():
+        with ExitStack() as skipped:
+            if skipping:
+                skipped.enter_context(torch._C._ExcludeDispatchKeyGuard(ours))
+                skipped.enter_context(patch.object(dist.ProcessGroup, "allreduce", STOCK_METHOD))
             began = python_seconds()
             for _ in range(BATCH_CALLS):
                 dist.all_reduce(tensor)

@@ -38,6 +38,11 @@ class Group(Agreement):
         """Whether a thread is waiting in a synchronous call of ours. It needs no lock."""
         return False
 
+    @property
+    def expects_plans(self) -> bool:
+        """Whether the next calls may well run as plans. It needs no lock."""
+        return False
+
     def timeout_seconds(self) -> float:
         return torch_api.timeout_seconds(self.stock)
 

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from dynamiccl.runtime import torch_api
-from dynamiccl.runtime.operators import EngineOf, Operator
-from dynamiccl.runtime.torch_api import CPU_KEYS, FinishedWork, is_watched
+from dynamiccl.runtime.operators import Engine, Operator
+from dynamiccl.runtime.torch_api import FinishedWork
 
 METHODS = {
     "allreduce": ("allreduce_", "AllreduceOptions"),
@@ -53,41 +53,35 @@ class UnboxedOperator(Operator):
         return super().work(keys, tuple(boxed))
 
 
-def install(engine_of: EngineOf) -> None:
+def install(engine_of: Callable[[dist.ProcessGroup], Engine | None]) -> None:
+    """`engine_of` gives a group's engine only if that is likely to run a plan. Stock gains nothing here."""
+
+    def patch(name: str, operator: Operator, options_type: Any, getters: list[Callable]) -> None:
+        original, no_timeout = getattr(dist.ProcessGroup, name), options_type().timeout
+        depths = torch_api.list_depths(operator.name)[: operator.group_index]
+
+        def method(group: dist.ProcessGroup, /, *given: Any, **keywords: Any) -> Any:
+            if (
+                not (engine := engine_of(group))
+                or keywords
+                or len(given) != len(depths) + 1
+                or type(given[-1]) is not options_type
+                or (options := given[-1]).asyncOp
+                or options.timeout != no_timeout
+                or getattr(options, "config", None) is not None
+                or torch_api.is_watched(given, depths)
+            ):
+                return original(group, *given, **keywords)
+            args = (*given[:-1], group, *[getter(options) for getter in getters], False)
+            work = engine.call(operator, torch_api.CPU_KEYS, args)
+            return work if type(work) is FinishedWork else torch_api.unbox_work(work)
+
+        torch_api.replace_method(name, method)
+
     schemas = torch_api.operators()
     for method, (name, options) in METHODS.items():
         arguments = schemas[name]
         fields = arguments[arguments.index("process_group") + 1 : arguments.index("async_op")]
         if hasattr(dist.ProcessGroup, method) and _GETTERS.keys() >= set(fields):
-            _patch(
-                method,
-                UnboxedOperator(name, arguments),
-                getattr(distributed_c10d, options),
-                fields,
-                engine_of,
-            )
-
-
-def _patch(name: str, operator: Operator, options_type: Any, fields: list[str], engine_of: EngineOf) -> None:
-    original, getters = getattr(dist.ProcessGroup, name), [_GETTERS[field] for field in fields]
-    depths, no_timeout = torch_api.list_depths(operator.name)[: operator.group_index], options_type().timeout
-
-    def method(group: dist.ProcessGroup, /, *given: Any, **keywords: Any) -> Any:
-        if (
-            keywords
-            or len(given) != len(depths) + 1
-            or type(given[-1]) is not options_type
-            or (options := given[-1]).asyncOp
-            or is_watched(given, depths)
-            or options.timeout != no_timeout
-            or getattr(options, "config", None) is not None
-            or not (engine := engine_of(group, given))
-        ):
-            return original(group, *given, **keywords)
-        args = (*given[:-1], group, *[getter(options) for getter in getters], False)
-        if engine.takes_fast_path(operator, args):
-            return torch_api.unbox_work(operator.work(CPU_KEYS, args))
-        work = engine.call(operator, CPU_KEYS, args)
-        return work if type(work) is FinishedWork else torch_api.unbox_work(work)
-
-    torch_api.replace_method(name, method)
+            getters = [_GETTERS[field] for field in fields]
+            patch(method, UnboxedOperator(name, arguments), getattr(distributed_c10d, options), getters)

@@ -65,10 +65,7 @@ class Engine(Protocol):
         """Runs or starts the call, and returns its Work."""
 
 
-EngineOf = Callable[[dist.ProcessGroup, tuple], Engine | None]
-
-
-def install(engine_of: EngineOf) -> None:
+def install(engine_of: Callable[[dist.ProcessGroup, str], Engine | None]) -> None:
     """Every collective passes through us, tuned or not, because a group's calls must stay in order."""
     schemas = torch_api.operators()
     for name, (_, expected) in READERS.items():
@@ -77,7 +74,7 @@ def install(engine_of: EngineOf) -> None:
 
     def kernel_for(operator: Operator) -> Callable[..., Any]:
         def kernel(keys: Any, *args: Any) -> Any:
-            engine = engine_of(torch_api.unbox_group(args[operator.group_index]), args)
+            engine = engine_of(torch_api.unbox_group(args[operator.group_index]), device_type_of(args))
             if engine is None or engine.takes_fast_path(operator, args):
                 return operator.stock(keys, args)
             work = engine.call(operator, keys, args)

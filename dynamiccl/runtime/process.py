@@ -64,7 +64,7 @@ class Process:
         self._stopped = False
         torch_api.check_addresses()
         operators.install(self._engine_of)
-        methods.install(self._engine_of)
+        methods.install(self._planning_engine_of)
         torch_api.after_new_gloo(self._stores.__setitem__)
         torch_api.after_new_backend(self._note_backend)
         torch_api.after_new_hook(self._note_hook)
@@ -108,13 +108,16 @@ class Process:
             self.job.rank, self.job.world_size = world.rank(), world.size()
         self._harmless_threads = _threads() if is_new else set()
 
-    def _engine_of(self, group: dist.ProcessGroup, args: tuple) -> operators.Engine | None:
-        device_type = operators.device_type_of(args)
+    def _engine_of(self, group: dist.ProcessGroup, device_type: str) -> operators.Engine | None:
         try:
             return self._groups[group][device_type]
         except KeyError:
             with self._lock:
                 return self._open(group, device_type)
+
+    def _planning_engine_of(self, group: dist.ProcessGroup) -> Shielded | None:
+        shielded = (engines := self._groups.get(group)) and engines.get("cpu")
+        return shielded if shielded and shielded.engine.expects_plans else None
 
     def _open(self, group: dist.ProcessGroup, device_type: str) -> operators.Engine | None:
         ranks = torch_api.global_ranks(group)

@@ -135,12 +135,12 @@ def reduction_of(op: Any) -> int:
 
 def replace_method(name: str, method: Callable[..., Any]) -> None:
     """Of ProcessGroup alone. In a subclass, pybind11 would take it for an override, and call it back."""
-    original, method = vars(dist.ProcessGroup)[name], never_compiled(method)
+    ours, theirs = never_compiled(method).__get__, vars(dist.ProcessGroup)[name].__get__
 
     class Method:
         @never_compiled
         def __get__(self, group: Any, owner: type | None = None) -> Any:
-            return (method if type(group) is dist.ProcessGroup else original).__get__(group, owner)
+            return (ours if type(group) is dist.ProcessGroup else theirs)(group, owner)
 
     setattr(dist.ProcessGroup, name, Method())
 
@@ -262,11 +262,12 @@ class Completion:
     Another thread can interrupt it. One that was still waiting in C++ could abort the process as it exits.
     """
 
-    def __init__(self, work: dist.Work) -> None:
+    def __init__(self, work: dist.Work, is_async: bool) -> None:
         self._work = work
         self._future: Any = None
-        with suppress(RuntimeError):  # a reduce-scatter has no future, and so no callbacks
-            self._future = torch.futures.collect_all([work.get_future()])
+        if is_async:  # or the job has had no chance to add a callback, and its own thread waits
+            with suppress(RuntimeError):  # a reduce-scatter has no future, and so no callbacks
+                self._future = torch.futures.collect_all([work.get_future()])
 
     def wait(self) -> Any:
         """Returns what the call's future holds, if it has one."""

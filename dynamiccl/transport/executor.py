@@ -152,7 +152,7 @@ def _step(task: Task, masks: dict[Link, int]) -> bool:
         log_error(error)
         task.finished, task.error = True, error.with_traceback(None)
     else:
-        for link, mask in (waits or {}).items():
-            masks[link] = masks.get(link, 0) | mask
-        return waits is None
+        if waits is None:
+            return True
+        masks |= {link: mask | masks.get(link, 0) for link, mask in waits.items()} if masks else waits
     return False

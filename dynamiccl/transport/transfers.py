@@ -4,8 +4,8 @@ Where a peer has several connections, each starts with one chunk, and takes the 
 So a slow one carries less. Each still carries its chunks in the program's order, and so cannot deadlock.
 """
 
-import select
 from collections.abc import Callable, Mapping, Sequence
+from select import POLLIN
 from time import perf_counter
 from typing import cast
 
@@ -96,67 +96,68 @@ class Transfers:
 
     def steps(self, source: memoryview, target: memoryview, combine: Combine) -> Steps:
         """A chunk is read from `source` until something has been received into it, and then from `target`."""
-        sending, receiving, turns, looked = self._sending, self._receiving, [0] * self._program.chunks, 0.0
-        left = self._program.transfers
+        left, turns, looked = self._program.transfers, [0] * self._program.chunks, self.moved
         while before := left:
-            for end in sending:
+            writers, masks = [], {}
+            for end in self._sending:
                 transfer = end.transfer or (end.queue[-1] if end.queue else None)
-                if transfer and turns[transfer.chunk] >= transfer.turn and end.link.can_send:
-                    if not end.transfer:
+                if transfer is None or turns[transfer.chunk] < transfer.turn:
+                    continue
+                if end.link.can_send:
+                    if end.transfer is None:
                         end.take()
                     data = (target if transfer.turn else source)[transfer.start : transfer.stop]
                     if end.link.send(end.stream, data, transfer):
                         end.transfer = end.own.pop() if end.own else None
                         left, self._sent = left - 1, self._sent + 1
-            for end in receiving:
-                link = end.link
-                if not (
-                    (link.can_receive or link.early)
-                    and (transfer := end.transfer or (end.take() if end.queue else None))
-                ):
+                        continue
+                writers.append(end)
+            for end in self._receiving:
+                link, transfer = end.link, end.transfer
+                if transfer is None and end.queue and (transfer := end.take()) is None and end.queue:
+                    masks[link] = POLLIN
+                if transfer is None or turns[transfer.chunk] != transfer.turn:
                     continue
-                start, stop, chunk, turn, combines, _ = transfer
-                if turns[chunk] != turn:
-                    continue
-                if (
-                    received := link.receive(
+                if link.can_receive or link.early:
+                    start, stop, chunk, _, combines, _ = transfer
+                    received = link.receive(
                         end.stream, stop - start, None if combines else target[start:stop]
                     )
-                ) is None:
-                    continue
-                if combines:
-                    combine(transfer, received)
-                link.release()
-                turns[chunk] += 1
-                end.transfer = end.own.pop() if end.own else None
-                left -= 1
+                    if received is not None:
+                        if combines:
+                            combine(transfer, received)
+                        link.release()
+                        turns[chunk] += 1
+                        end.transfer = end.own.pop() if end.own else None
+                        left -= 1
+                        continue
+                masks[link] = POLLIN
             if left < before:
-                self.moved = perf_counter()
-                continue
-            sends = [
-                end
-                for end in sending
-                if (it := end.transfer or (end.queue[-1] if end.queue else None))
-                and turns[it.chunk] >= it.turn
-            ]
-            reads = [
-                end.link
-                for end in receiving
-                if (turns[end.transfer.chunk] == end.transfer.turn if end.transfer else end.queue)
-            ]
-            if perf_counter() - max(self.moved, looked) >= POLL_SECONDS:
+                self.moved = looked = perf_counter()
+            elif perf_counter() - looked >= POLL_SECONDS:
                 looked = perf_counter()
-                for link in reads:  # an abort is too short to wake us
+                for link in masks:  # an abort is too short to wake us
                     link.wake()
-                for end in sends:
+                for end in writers:
                     end.link.look_for_abort(self._stream.channel)
+            elif writers and _queue_for_turns(writers, masks):
+                yield None
             else:
-                for end in sends:
-                    if end.transfer:  # or another connection may take the chunk
-                        end.link.queue(end.stream)
-                masks = _masks([end.link for end in sends], reads)
                 self.awaited = masks or self.awaited
                 yield masks
+
+
+def _queue_for_turns(writers: list[_End], masks: dict[Link, int]) -> bool:
+    """Adds what they wait for to `masks`. Returns whether one of them can go on already."""
+    ready = False
+    for end in writers:
+        link = end.link
+        if end.transfer:  # or another connection may take the chunk
+            link.queue(end.stream)
+        masks[link] = masks.get(link, 0) | link.send_event
+        # It heard so while receiving, or it is another's turn.
+        ready |= link.can_send and link.send_event == POLLIN
+    return ready
 
 
 def _ends(
@@ -187,16 +188,3 @@ def _striped_ends(
         else:
             end.expected, end.open = expected, every
     return ends
-
-
-def _masks(sends: list[Link], reads: list[Link]) -> dict[Link, int] | None:
-    """What to poll for, or None if a link can go on already."""
-    masks = {}
-    for link in sends:
-        # It heard so while receiving, or it is another's turn.
-        if link.can_send and link.send_event == select.POLLIN:
-            return None
-        masks[link] = link.send_event
-    for link in reads:
-        masks[link] = masks.get(link, 0) | select.POLLIN
-    return masks

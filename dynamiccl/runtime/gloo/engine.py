@@ -77,6 +77,10 @@ class GlooEngine(Group):
         with self.lock:
             return not all(call.is_async for call in (*self._plans, *self._held))
 
+    @property
+    def expects_plans(self) -> bool:
+        return not (self.intervals.fast_path or self.on_stock)
+
     def patience_seconds(self) -> float:
         if self.intervals.started:
             return math.inf
@@ -225,47 +229,55 @@ class GlooEngine(Group):
         """Gives the call its place and its arm, and queues it if that is a plan."""
         message, call.index = call.message, self.digests.count
         # On the fast path every call counts, because `takes_fast_path` does not look at the reduction.
-        tuned = message and (call.understood() or self.intervals.fast_path)
-        self.digests.add(message.signature if message and tuned else UNTUNED)
-        failed_before = call.earlier and any(each.failure for each in call.earlier)
+        tuned = message if message and (call.understood() or self.intervals.fast_path) else None
+        self.digests.add(tuned.signature if tuned else UNTUNED)
         try:
-            if (
-                self._out_of_order
-                or failed_before
-                or (self._disconnect_time and call.index >= self.failed_index)
-            ):
+            if self.failure and self._is_doomed(call):
                 raise dist.DistBackendError(self.failure)
-            if message and tuned:
-                call.arm, call.batch, call.sample = self.place(message.collective, message.nbytes)
-            if batch := call.batch:
-                batch.depth = max(
-                    batch.depth, len(self._plans) + len(self._watched) + max(1, len(self._held))
-                )
+            if tuned:
+                call.arm, call.batch, call.sample = self.place(tuned.collective, tuned.nbytes)
         except dist.DistBackendError as error:
             call.error, self._out_of_order = error.with_traceback(None), True
-        if call.arm != STOCK and call.index >= self.failed_index:
-            call.error = dist.DistBackendError(self.failure)
-        if call.outcome is None and (call.error or call.arm != STOCK):
-            # The profiler would show a plan's arithmetic on this thread, and needs a future for its event.
-            if call.is_async or torch_api.is_profiling():
+        if (batch := call.batch) and batch.depth < (
+            depth := len(self._plans) + len(self._watched) + (len(self._held) or 1)
+        ):
+            batch.depth = depth
+        if call.arm == STOCK and not call.error:
+            # Gloo would write the output at our wait too, and not only at the job's.
+            watched = call.operator.writes_at_wait and message and (call.sample or not is_plain(message))
+            if watched and call.is_async and call.outcome is None:
                 self._detach(call)
-            else:
-                call.outcome = Outcome()
-        # Gloo would write the output at our wait too, and not only at the job's.
-        watched = call.operator.writes_at_wait and message and (call.sample or not is_plain(message))
-        if watched and call.is_async and call.outcome is None:
+            return
+        # The profiler would show a plan's arithmetic on this thread, and needs a future for its event.
+        if call.outcome is None and (call.is_async or torch_api.is_profiling()):
             self._detach(call)
-        if call.arm != STOCK and not call.error:
-            assert self.member and call.message
-            channel, plans, self._slot = self.member.channel, self.intervals.setup, self._slot + 1
-            own_channel = slot_channel(channel, self._slot)
-            call.run = PlanRun(plans, call.arm, call.message, own_channel, self.digests.latest)
-            call.task = Task(channel, call.run.steps(call.owns_inputs), partial(self._end_plan, call))
-            if self._overlaps and plans.in_flight_nbytes >= LEAST_OVERLAP_NBYTES:
-                call.task.backlog = call.run.backlog
-            self._plans.append(call)
-            call.executor = self.member.transport.executor
-            call.drives = call.executor.submit(call.task, can_drive=call.work is None)
+        elif call.outcome is None:
+            call.outcome = Outcome()
+        if call.index >= self.failed_index and not call.error:
+            call.error = dist.DistBackendError(self.failure)
+        if not call.error:
+            self._queue_plan(call)
+
+    def _is_doomed(self, call: Call) -> bool:
+        """Whether the group's failure reaches this call even on stock."""
+        return (
+            self._out_of_order
+            or any(each.failure for each in call.earlier)
+            or (self._disconnect_time is not None and call.index >= self.failed_index)
+        )
+
+    def _queue_plan(self, call: Call) -> None:
+        assert self.member and call.message
+        channel, plans, self._slot = self.member.channel, self.intervals.setup, self._slot + 1
+        run = call.run = PlanRun(
+            plans, call.arm, call.message, slot_channel(channel, self._slot), self.digests.latest
+        )
+        task = call.task = Task(channel, run.steps(call.owns_inputs), partial(self._end_plan, call))
+        if self._overlaps and plans.in_flight_nbytes >= LEAST_OVERLAP_NBYTES:
+            task.backlog = run.backlog
+        self._plans.append(call)
+        call.executor = self.member.transport.executor
+        call.drives = call.executor.submit(task, call.work is None)
 
     def _next_held(self) -> None:
         with self.lock:
@@ -308,7 +320,7 @@ class GlooEngine(Group):
             raise
         if not (call.outcome or call.sample or call.stand_ins or call.earlier):
             return work
-        call.completion = torch_api.Completion(torch_api.unbox_work(work))
+        call.completion = torch_api.Completion(torch_api.unbox_work(work), call.is_async)
         if not call.can_be_held:
             call.outcome = Outcome()
             return work if call.is_async else None
