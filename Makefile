@@ -5,6 +5,8 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/uv pip install -q --python $(BIN)/python
 # torchft has no build for a later Python, so it has an environment of its own.
 TORCHFT_PYTHON ?= python3.13
+# Without its bytecode, torch takes twice as long to import, in each of the processes that the tests start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-torchft lint bench
 

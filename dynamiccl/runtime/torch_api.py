@@ -314,6 +314,10 @@ class FinishedWork(dist.Work):
     def get_future(self) -> torch.futures.Future:
         return _finished_future(self._result)
 
+    def boxed(self) -> Boxed:
+        """C++ may keep it for longer than Python keeps these methods."""
+        return finished_work(self._result)
+
 
 def trace_until(future: torch.futures.Future, name: str, inputs: Sequence[torch.Tensor]) -> None:
     """Begins a profiler event, which ends with the future."""

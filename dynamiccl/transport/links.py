@@ -186,8 +186,8 @@ class SocketLink(Link):
             self._loss_check_time = math.inf  # it is set up for loss already
         self._unsent: list[memoryview | bytes] = []
         self._sender: Stream | None = None
-        self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(b"")
-        self._unread = memoryview(b"")
+        self._header, self._scratch = memoryview(bytearray(_HEADER.size)), memoryview(bytearray())
+        self._unread = memoryview(bytearray())
         """What was read with a header, and was not the whole of the chunk that was expected."""
         self._header_nbytes = self._body_nbytes = 0
         """How much of each has come."""
@@ -342,7 +342,7 @@ class SocketLink(Link):
             if (body := self._fill_body(stream)) is None:
                 return False
             if self._reader:  # it may be in `_scratch`
-                self._scratch = memoryview(b"")
+                self._scratch = memoryview(bytearray())
             self._set_aside(self._channel, self._tag, body)
 
     def _begin_body(self, reader: Stream | None, body: memoryview) -> None:

@@ -86,7 +86,7 @@ def nursery():
 
 @pytest.fixture
 def start(nursery, tmp_path):
-    """`start(script, size, **keywords)` runs a function of ranks.py, cold.py or networks.py on each rank."""
+    """`start(script, size, **keywords)` runs a function of ranks.py, or `module.name`, on each rank."""
     numbers = count()
     with ExitStack() as cleanup:
 

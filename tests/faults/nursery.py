@@ -11,7 +11,7 @@ from pathlib import Path
 import torch  # noqa: F401
 
 import dynamiccl.runtime.process  # noqa: F401
-from tests.faults import cold, networks, ranks
+from tests.faults import cold, networks, ranks, synchronous
 
 
 def enter(pid):
@@ -50,4 +50,5 @@ if __name__ == "__main__":
     os.dup2(output, 1)
     os.dup2(output, 2)
     module, _, name = request["script"].rpartition(".")
-    getattr({"": ranks, "cold": cold, "networks": networks}[module], name)(**request["keywords"])
+    modules = {"": ranks, "cold": cold, "networks": networks, "synchronous": synchronous}
+    getattr(modules[module], name)(**request["keywords"])

@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, distributed_c10d
 
 from tests.jobs.launch import DYNAMICCL, METRICS, output_of, plans_measured, torchrun
 
@@ -157,7 +157,29 @@ def test_files_beside_the_script_that_are_named_like_libraries(tmp_path, first):
 def test_a_hook_on_a_group_sees_its_calls(start, late, ranks):
     job = start("cold.hooked", size=2, late=late, ranks=ranks).succeeds()
     assert not any(job.heard(0, "planned"))
-    assert any("a hook" in warning for warning in job.warnings()) or (ranks, late) == ([1], False)
+    # Rank 0 knows only that a peer with an early hook stays away.
+    cause = "rank 1" if (ranks, late) == ([1], False) else "a hook"
+    assert any(cause in warning for warning in job.warnings()), job.output()
+
+
+@pytest.mark.skipif(not hasattr(distributed_c10d, "NanCheckHook"), reason="needs a later torch")
+def test_torchs_check_for_nan_sees_every_call(start):
+    (warning,) = start("synchronous.checks_for_nan", size=2).succeeds().warnings()
+    assert "a hook" in warning
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "its_work_is_whole",
+        "watchers_see_it",
+        "wrong_arguments_raise",
+        "a_subclass_keeps_torchs_method",
+        "handlers_stay_the_scripts",
+    ],
+)
+def test_a_synchronous_call(start, program):
+    assert not start(f"synchronous.{program}", size=2).succeeds().warnings()
 
 
 @pytest.mark.skipif(not hasattr(ProcessGroup, "reconfigure"), reason="needs a later torch")

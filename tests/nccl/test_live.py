@@ -5,6 +5,7 @@ from statistics import median
 
 import pytest
 
+from dynamiccl.runtime.methods import METHODS
 from dynamiccl.tuning.profile import load_profile
 from tests.nccl import jobs
 from tests.nccl.jobs import launch
@@ -33,7 +34,7 @@ def test_by_default_it_only_counts_and_says_so_once(tmp_path):
     ranks = launch(tmp_path, jobs.untouched)
     assert [rank.printed.count("--mode tune") for rank in ranks] == [1, 0, 0]
     patched = ["_register_backend", "abort", "register_post_hook", "register_pre_hook", "shutdown"]
-    assert [rank.value for rank in ranks] == [[0, patched]] * 3
+    assert [rank.value for rank in ranks] == [[0, sorted([*patched, *METHODS])]] * 3
     assert (counted(ranks[0]), durations(ranks[0])) == (80, [])
 
 

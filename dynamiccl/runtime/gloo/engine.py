@@ -50,6 +50,7 @@ class GlooEngine(Group):
         self._size, self._slot = members.size, 0
         self._overlaps = torch_api.threads(stock) > 1
         """With one thread, Gloo finishes a call before it starts the next, and a script may count on that."""
+        self._observing = job.options.mode == "observe"
         self._held: deque[Call] = deque()
         self._plans: deque[Call] = deque()
         self._unfinished: set[Outcome] = set()
@@ -79,7 +80,7 @@ class GlooEngine(Group):
 
     @property
     def expects_plans(self) -> bool:
-        return not (self.intervals.fast_path or self.on_stock)
+        return not (self.intervals.fast_path or self.on_stock or self._observing)
 
     def patience_seconds(self) -> float:
         if self.intervals.started:
