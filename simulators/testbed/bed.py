@@ -210,7 +210,7 @@ class Testbed:
                     raise TestbedError(f"cannot play latency or loss, which need /dev/net/tun: {cause}")
                 yield
             finally:
-                process.kill()
+                process.terminate()
 
 
 @cache

@@ -7,6 +7,7 @@ import fcntl
 import os
 import random
 import select
+import signal
 import struct
 import sys
 import time
@@ -28,21 +29,20 @@ def open_tap(name: str, whole_batches: bool) -> int:
     return descriptor
 
 
-def carry(ends: list[int], seconds: float, loss: float) -> None:
-    held: deque[tuple[float, int, bytes]] = deque()
-    chance = random.Random(0).random
+def carry(source: int, target: int, seconds: float, loss: float, seed: int) -> None:
+    held: deque[tuple[float, bytes]] = deque()
+    chance = random.Random(seed).random
     while True:
         timeout = max(0.0, held[0][0] - time.monotonic()) if held else None
-        for source in select.select(ends, [], [], timeout)[0]:
-            target = ends[source == ends[0]]
+        if select.select([source], [], [], timeout)[0]:
             with suppress(BlockingIOError):
                 for _ in range(BATCH):
                     frame = os.read(source, LARGEST_FRAME_BYTES)
                     if chance() >= loss:
-                        held.append((time.monotonic() + seconds, target, frame))
+                        held.append((time.monotonic() + seconds, frame))
         while held and held[0][0] <= time.monotonic():
             with suppress(OSError):  # the device is down
-                os.write(*held.popleft()[1:])
+                os.write(target, held.popleft()[1])
 
 
 if __name__ == "__main__":
@@ -50,8 +50,17 @@ if __name__ == "__main__":
     taps = [open_tap(name, whole_batches=not float(loss)) for name in names]
     with suppress(PermissionError):  # a real link does not wait for a core
         os.nice(-20)
+    # One core cannot carry 1 Gbit/s of small frames both ways, so a child takes one way.
+    way = int((child := os.fork()) == 0)
     # Or the scheduler would run it on the core of the sender that woke it, with another core idle.
     cores = sorted(os.sched_getaffinity(0), reverse=True)
-    os.sched_setaffinity(0, [cores[int(number) % len(cores)]])
-    print("ready", flush=True)
-    carry(taps, float(seconds), float(loss))
+    os.sched_setaffinity(0, [cores[(2 * int(number) + way) % len(cores)]])
+    try:
+        if child:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+            print("ready", flush=True)
+        carry(taps[way], taps[1 - way], float(seconds), float(loss), way)
+    finally:
+        if child:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
