@@ -28,10 +28,6 @@ LEAST_RATE = 1e3
 LONG_LINK_CONNECTIONS = 8
 # A long link is full only for a while, between TCP's ramp and its first losses. It is read over this span.
 SPAN_ROUND_TRIPS, LEAST_SPAN_SECONDS = 2, 0.05
-# Or over the time that it takes to carry this much each way, so that a few packets make no difference.
-SPAN_NBYTES = 512 << 10
-# However short its round trip, connections that start at once need this long to share it.
-LEAST_LONG_SECONDS = 0.2
 
 
 class Prober:
@@ -74,10 +70,9 @@ class Prober:
             samples = [self._near_flows(pairs, one_way, round_trip)]
         else:
             connections = self._interfaces * -(-LONG_LINK_CONNECTIONS // len(pairs))
-            seconds = max(TUNING.test_round_trips * round_trip, LEAST_LONG_SECONDS)
+            span = max(SPAN_ROUND_TRIPS * round_trip, LEAST_SPAN_SECONDS)
+            seconds = max(TUNING.test_round_trips * round_trip, 2 * span)
             curves, limited = self._test(pairs, one_way, connections, seconds, None)
-            share = min(2 * SPAN_NBYTES / max(1, sum(curve[-1, 1] for curve in curves)), 1 - IGNORED_SHARE)
-            span = max(SPAN_ROUND_TRIPS * round_trip, LEAST_SPAN_SECONDS, share * seconds)
             first, last = min(curve[0, 0] for curve in curves), max(curve[-1, 0] for curve in curves)
             starts = np.linspace(first, max(first, last - span), 2 * round(TUNING.test_round_trips))
             samples = [_flows(curves, limited, start, start + span) for start in starts]

@@ -4,13 +4,13 @@ import fcntl
 import socket
 import struct
 import termios
+from math import prod
 
 from dynamiccl.debug import ignored
 from dynamiccl.network.topology import LONG_SECONDS
 
 _MIN_RTT = struct.Struct("=148xI")  # in Linux's struct tcp_info
-# Its tcpi_rcv_mss, tcpi_data_segs_in, tcpi_data_segs_out, tcpi_bytes_sent and tcpi_bytes_retrans.
-_ARRIVALS = struct.Struct("=20xI128xII40xQQ")
+_ARRIVALS = struct.Struct("=20xI128xI")  # its tcpi_rcv_mss and tcpi_data_segs_in
 _LOSSES = struct.Struct("=100xI52xI")  # its tcpi_total_retrans and tcpi_data_segs_out
 # Linux's numbers, for which not every Python has names.
 _SO_MAX_PACING_RATE, _TCP_NOTSENT_LOWAT = 47, 25
@@ -41,12 +41,7 @@ def is_long(connection: socket.socket) -> bool:
 def arrived_nbytes(connection: socket.socket) -> int:
     """Of a connection that carries whole segments, whether or not they came in order. 0 if unknown."""
     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _ARRIVALS.size)
-    if len(info) < _ARRIVALS.size:
-        return 0
-    segment_nbytes, segments_in, segments_out, sent_nbytes, resent_nbytes = _ARRIVALS.unpack(info)
-    # A segment that is resent beside a selective acknowledgement is cut in two. Ours show how often.
-    is_cut = resent_nbytes > segment_nbytes
-    return segments_in * (sent_nbytes // segments_out if is_cut else segment_nbytes)
+    return prod(_ARRIVALS.unpack(info)) if len(info) == _ARRIVALS.size else 0
 
 
 def open_receive_window(connection: socket.socket) -> None:
