@@ -19,12 +19,14 @@ class Software(NamedTuple):
     chunk: float
     efficiency: float
     """The share of a link's rate that is reached."""
+    queued: float
+    """On a full link, the share of a window's turn that it spends in queues."""
     segments: int = 0
     """If it has one connection and waits for each segment to be asked for: how many it asks for at once."""
 
 
-OURS = Software(5, 3.3, 1, 0.99)
-GLOO = Software(8.3, 16.7, 5, 0.94, segments=2)
+OURS = Software(5, 3.3, 1, 0.99, 0.25)
+GLOO = Software(8.3, 16.7, 5, 0.94, 0.5, segments=2)
 # Without pacing, the connections of a long link overfill its queue, and then back off.
 UNPACED_EFFICIENCY = 0.9
 # While the wire is the limit, this share of the CPU's time still shows: other work needs the same cores.
@@ -110,8 +112,7 @@ class Load:
         wire = bottleneck + max(0.0, unpipelined - bottleneck) / chunks
         # Each connection carries a chunk at its share of the rate, and they do not all end together.
         wire += (plan.connections - 1) * by_phase.max() / chunks
-        # A window waits a round trip, and about half of it waits in a queue too.
-        wire = max(wire, wire / 2 + self.in_flight * nbytes / window_nbytes)
+        wire = max(wire, software.queued * wire + self.in_flight * nbytes / window_nbytes)
         cpu = nbytes * (self.network_share / machine.network_rate + self.local_share / machine.local_rate)
         cpu += chunks * self.messages * software.chunk * machine.message_seconds
         waking = machine.message_seconds * (software.call + self.phases * self.hops * software.hop)

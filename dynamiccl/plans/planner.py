@@ -136,10 +136,10 @@ class Planner:
         return parts
 
     def _with_connections(self, arm: GlooArm, collective: str, nbytes: int) -> GlooArm:
-        """With the fewest whose windows hold twice what is in flight, and paced on a long link."""
+        """With the fewest whose windows hold what is in flight and in queues, and paced on a long link."""
         ((_, load),) = self._parts(arm.name, collective, self.topology)
         seconds = max(load.wire_seconds(self.topology, nbytes), 2 * load.latency, 1e-9)
-        needed = 2 * load.in_flight * nbytes / self.topology.machine.window_nbytes / seconds
+        needed = load.in_flight * nbytes / self.topology.machine.window_nbytes / seconds / (1 - OURS.queued)
         count = min(1 << max(0, int(np.ceil(needed)) - 1).bit_length(), MOST_CONNECTIONS)
         return replace(arm, connections=count, paced=count > 1 or load.is_long)
 

@@ -1,6 +1,7 @@
 """What the ranks run in test_networks.py and test_built_by_hand.py."""
 
 import gc
+import math
 import os
 import threading
 from datetime import timedelta
@@ -10,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import dynamiccl
-from dynamiccl.runtime.gloo.plan_run import PlanRun
 from dynamiccl.transport.links import SocketLink
+from dynamiccl.transport.transfers import Transfers
 from tests.faults.cold import leftovers, settles
 from tests.faults.ranks import before, count_plans, handicap_stock, join, plans, rank, say, step
 
@@ -28,13 +29,15 @@ def buckets(number, numels):
 
 def trains(steps, numels, **options):
     """Says which plans ran, how many of them at once, and the bytes that each interface sent."""
-    running, most, used = set(), [0], set()
+    running, most, used, moves = set(), [0], set(), Transfers.steps
 
-    def note_start(run, *_):
-        running.add(run)
-        most[0] = max(most[0], sum(bool(each._transfers and each._transfers._left) for each in running) + 1)
+    def counted(transfers, *arguments):
+        running.add(transfers)
+        most[0] = max(most[0], len(running))
+        yield from moves(transfers, *arguments)
+        running.remove(transfers)
 
-    before(PlanRun, "_prepare_links", note_start)
+    Transfers.steps = counted
     before(SocketLink, "send", lambda link, *_: used.add(link))
     join(**options)
     for number in range(steps):
@@ -48,7 +51,7 @@ def trains(steps, numels, **options):
             "plans": plans,
             "at_once": most[0],
             "connections": len(used),
-            "adapted": [not link._expects_no_loss for link in used],
+            "adapted": [link._loss_check_time == math.inf for link in used],
             "sent": {name: each.bytes_sent for name, each in counters.items()},
         },
     )
@@ -56,7 +59,7 @@ def trains(steps, numels, **options):
 
 def counts_descriptors():
     peers = set()
-    before(PlanRun, "_prepare_links", lambda _, compiled: peers.update(compiled.connections))
+    before(Transfers, "__init__", lambda _, program, links, stream: peers.update(links))
     join()
     process = psutil.Process()
     descriptors, nbytes = process.num_fds(), process.memory_info().rss

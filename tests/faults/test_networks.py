@@ -14,8 +14,7 @@ MIB = 1 << 17  # elements
 
 
 def test_a_long_link_gets_a_plan_from_the_second_call_and_several_connections(start, testbed):
-    """So long that a plan wins even where the cores cannot fill the link."""
-    bed = testbed(hosts=2, **SITES | {"cross_latency": "50 ms"})
+    bed = testbed(hosts=2, **SITES)
     ran = start("networks.trains", 2, bed, steps=3, numels=[24 * MIB]).succeeds().heard(0, "ran")
     assert sum(ran["plans"].values()) == 2
     assert ran["connections"] == max(GlooArm.parse(arm).connections for arm in ran["plans"]) > 1
