@@ -14,7 +14,12 @@ demo: $(VENV)/.base
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.test
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	$(BIN)/python -m pytest -m 'not alone' -n 2 --dist loadfile
+	$(BIN)/python -m pytest -m alone
+endif
 
 test-torchft: $(VENV)-torchft/.test
 	$(VENV)-torchft/bin/python -m pytest tests/faults/test_built_by_hand.py $(ARGS)

@@ -37,7 +37,8 @@ class Shielded:
         if threading.get_ident() != threading.main_thread().ident:
             return self.engine.call(operator, keys, args)
         _wrap_handlers()
-        handlers = {number: (each, each.func) for number, each in _installed.items()}
+        # A copy, because a handler that runs meanwhile may set another.
+        handlers = {number: (each, each.func) for number, each in _installed.copy().items()}
         arrived: dict[int, Any] | None = {}
 
         def note(number: int, frame: Any) -> None:
@@ -71,7 +72,8 @@ def _wrap_handlers() -> None:
     @wraps(put)
     def signal(number: int, handler: Any, /) -> Any:
         if not (number in _NUMBERS and callable(handler)):
-            earlier, _ = put(number, handler), _installed.pop(number, None)
+            earlier = put(number, handler)
+            _installed.pop(number, None)
             return unwrapped(earlier)
         (wrapped := _Handler(print)).redirect(handler)  # `partial` would take a partial apart
         earlier, _installed[number] = put(number, wrapped), wrapped

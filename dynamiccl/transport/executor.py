@@ -14,8 +14,7 @@ from dynamiccl.transport.links import SLOTS, Link, Traffic
 from dynamiccl.transport.loop import Alarm
 from dynamiccl.transport.threads import Function, Pool
 
-POLL_MILLISECONDS = 250
-POLL_SECONDS = POLL_MILLISECONDS / 1000
+POLL_SECONDS = 0.25
 
 Steps = Generator[dict[Link, int] | None]
 """Whenever it can get no further, it yields the links that it waits for, each with its poll events.
@@ -135,7 +134,7 @@ class Executor:
             link.before_poll(alone)
             poller.register(link.descriptor, mask)
             links[link.descriptor] = link
-        for descriptor, events in poller.poll(POLL_MILLISECONDS):
+        for descriptor, events in poller.poll(1000 * POLL_SECONDS):
             if descriptor in links:
                 links[descriptor].wake(events)
             else:

@@ -296,11 +296,8 @@ class SocketLink(Link):
             if not (count := self._read([self._header, chunk := self._scratch_of(nbytes)])):
                 self._block(stream, wanted_nbytes)
                 return None
-            if count == _HEADER.size + nbytes and _HEADER.unpack(self._header) == (
-                stream.channel,
-                stream.tag,
-                nbytes,
-            ):
+            expected = stream.channel, stream.tag, nbytes
+            if count == _HEADER.size + nbytes and _HEADER.unpack(self._header) == expected:
                 self._reader = stream
                 if place is not None:
                     place[:] = chunk

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.alone
+
 
 @pytest.mark.parametrize("part", ["compile", "link"])
 def test_an_arm_is_not_charged_for_what_is_done_once(start, part):

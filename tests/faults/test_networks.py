@@ -10,6 +10,7 @@ import pytest
 from dynamiccl.plans import GlooArm
 
 SITES = {"racks": 2, "uplink_rate": "1 Gbit/s", "cross_latency": "15 ms", "queue": "30 ms"}
+pytestmark = pytest.mark.alone
 MIB = 1 << 17  # elements
 
 

@@ -11,7 +11,7 @@ from tests.nccl import jobs
 from tests.nccl.jobs import launch
 from tests.nccl.stand_in import CONNECT_SECONDS, STOCK_CHOICE
 
-pytestmark = pytest.mark.usefixtures("plugin")
+pytestmark = [pytest.mark.alone, pytest.mark.usefixtures("plugin")]
 
 
 def events(rank, kind):

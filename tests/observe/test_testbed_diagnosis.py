@@ -7,7 +7,10 @@ import pytest
 
 from simulators.testbed import Testbed, available
 
-pytestmark = pytest.mark.skipif(not available(), reason="needs network namespaces, ip and tc")
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(not available(), reason="needs network namespaces, ip and tc"),
+]
 
 TRAIN = Path(__file__).with_name("train.py")
 # Slow enough for the shapers, and not a busy CPU, to set the rates.

@@ -14,7 +14,10 @@ import pytest
 from dynamiccl.errors import InputError
 from simulators.testbed import Testbed, available
 
-pytestmark = pytest.mark.skipif(not available(), reason="needs network namespaces, ip and tc")
+pytestmark = [
+    pytest.mark.alone,
+    pytest.mark.skipif(not available(), reason="needs network namespaces, ip and tc"),
+]
 
 ROOT = Path(__file__).parents[2]
 CLI = [sys.executable, "-m", "simulators.testbed"]

@@ -239,10 +239,8 @@ class GlooEngine(Group):
                 call.arm, call.batch, call.sample = self.place(tuned.collective, tuned.nbytes)
         except dist.DistBackendError as error:
             call.error, self._out_of_order = error.with_traceback(None), True
-        if (batch := call.batch) and batch.depth < (
-            depth := len(self._plans) + len(self._watched) + (len(self._held) or 1)
-        ):
-            batch.depth = depth
+        if batch := call.batch:
+            batch.depth = max(batch.depth, len(self._plans) + len(self._watched) + (len(self._held) or 1))
         if call.arm == STOCK and not call.error:
             # Gloo would write the output at our wait too, and not only at the job's.
             watched = call.operator.writes_at_wait and message and (call.sample or not is_plain(message))
