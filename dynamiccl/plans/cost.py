@@ -58,21 +58,22 @@ class Load:
         shares = trees.shares / trees.shares.sum()
         self.hops = int(trees.depths.max())
         latencies, remote = _between_ranks(topology)
-        self.latency = float(trees.to_top(latencies.take(np.arange(size) * size + trees.parents)).max())
-        self.is_long = self.latency >= LONG_SECONDS
 
-        cells, edges_of_slice = np.flatnonzero(trees.is_edge), trees.is_edge.sum(axis=1)
-        ranks = cells - np.repeat(np.arange(len(shares)) * size, edges_of_slice)
-        parents, weights = trees.parents.take(cells).astype(int), np.repeat(shares, edges_of_slice)
-        upwards = np.bincount(ranks * size + parents, weights, size * size).reshape(size, size)
+        # The top of a tree is its own parent. That crosses no link, and is taken out of the rest.
+        parents, weights = trees.parents.astype(np.intp), np.repeat(shares, size)
+        pairs = np.arange(size) * size + parents
+        self.latency = float(trees.to_top(latencies.take(pairs)).max())
+        self.is_long = self.latency >= LONG_SECONDS
+        upwards = np.bincount(pairs.ravel(), weights, size * size).reshape(size, size)
+        np.fill_diagonal(upwards, 0)
         # loads[end, depth, link]: the messages on the edges of that depth, at their lower and upper ends
-        loads, ends = np.zeros((2, self.hops + 1, links)), (ranks, parents)
-        rows = trees.depths.take(cells) * links
+        loads, rows = np.zeros((2, self.hops + 1, links)), trees.depths * np.intp(links)
         for nodes, own in _levels(topology):
-            lower, upper = (nodes[host_of].take(end) for end in ends)
-            crossing, counted = weights * (lower != upper), np.isin(np.arange(links), nodes[own])
+            lower = nodes[host_of]
+            upper, counted = lower.take(parents), np.isin(np.arange(links), nodes[own])
+            crossing = weights * (lower != upper).ravel()
             for load, end in zip(loads, (lower, upper), strict=True):
-                load += counted * np.bincount(rows + end, crossing, load.size).reshape(load.shape)
+                load += counted * np.bincount((rows + end).ravel(), crossing, load.size).reshape(load.shape)
         # Data leaves an edge's lower end on the way up a tree, and its upper end on the way down.
         self.by_level = np.stack([loads] * reducing + [loads[::-1]] * sharing)
         """[phase, direction, depth, link]"""
@@ -84,9 +85,8 @@ class Load:
         """The most round-trip seconds that a pair spends, for each window of the message."""
         in_all, far = (each.sum(axis=0) + each.sum(axis=1) for each in (self.pairs, self.pairs * remote))
         self.network_share, self.local_share = float(far.max()), float((in_all - far).max())
-        self.messages = self.phases * float(
-            (trees.is_edge.sum(axis=0) + np.bincount(parents, minlength=size)).max()
-        )
+        ends = np.bincount(parents.ravel(), minlength=size) + 2 * trees.is_edge.sum(axis=0) - len(shares)
+        self.messages = self.phases * float(ends.max())
 
     def wire_seconds(self, topology: Topology, nbytes: float, sure: bool = False) -> float:
         """The busiest link's time. With `sure`, only of the links that a probe is sure to have filled."""
