@@ -15,20 +15,25 @@ def planned(job, rank=0):
 @pytest.mark.parametrize(
     "program",
     [
-        "powersgd",
-        "wait_after_callback",
-        "reused_input",
-        "bytes_view",
-        "timeout_in_one_group",
-        "timeout_of_a_queued_call",
-        "destroys_a_group_that_it_holds",
-        "foreign_works",
-        "leaves_no_port_open",
-        "observing_takes_no_memory",
+        "cold.powersgd",
+        "cold.wait_after_callback",
+        "cold.reused_input",
+        "cold.bytes_view",
+        "cold.timeout_in_one_group",
+        "cold.timeout_of_a_queued_call",
+        "cold.destroys_a_group_that_it_holds",
+        "cold.foreign_works",
+        "cold.leaves_no_port_open",
+        "cold.observing_takes_no_memory",
+        "synchronous.its_work_is_whole",
+        "synchronous.watchers_see_it",
+        "synchronous.wrong_arguments_raise",
+        "synchronous.a_subclass_keeps_torchs_method",
+        "synchronous.handlers_stay_the_scripts",
     ],
 )
 def test_program(start, program):
-    assert not start(f"cold.{program}", size=2).succeeds().warnings()
+    assert not start(program, size=2).succeeds().warnings()
 
 
 @pytest.mark.parametrize("arm", [None, "stock", "ring"])
@@ -166,20 +171,6 @@ def test_a_hook_on_a_group_sees_its_calls(start, late, ranks):
 def test_torchs_check_for_nan_sees_every_call(start):
     (warning,) = start("synchronous.checks_for_nan", size=2).succeeds().warnings()
     assert "a hook" in warning
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        "its_work_is_whole",
-        "watchers_see_it",
-        "wrong_arguments_raise",
-        "a_subclass_keeps_torchs_method",
-        "handlers_stay_the_scripts",
-    ],
-)
-def test_a_synchronous_call(start, program):
-    assert not start(f"synchronous.{program}", size=2).succeeds().warnings()
 
 
 @pytest.mark.skipif(not hasattr(ProcessGroup, "reconfigure"), reason="needs a later torch")
